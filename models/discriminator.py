@@ -1,0 +1,134 @@
+"""The vision-empowered discriminator (section 3.3): one trained head on each frozen tower's features."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .generator import SLOPE
+from .losses import gradient_penalty, hinge
+from .towers import Features
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, width_in: int, width_out: int, kernel: int) -> None:
+        super().__init__()
+        self.shortcut = nn.Conv2d(width_in, width_out, 1) if width_in != width_out else nn.Identity()
+        self.first = nn.Conv2d(width_in, width_out, kernel, padding=kernel // 2)
+        self.second = nn.Conv2d(width_out, width_out, kernel, padding=kernel // 2)
+        self.gain = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = F.leaky_relu(self.second(F.leaky_relu(self.first(x), SLOPE)), SLOPE)
+        return self.shortcut(x) + self.gain.to(branch.dtype) * branch
+
+
+class AdapterA(nn.Module):
+    """Takes the levels in sequence: a block, then the next level is added."""
+
+    def __init__(self, levels: int, grid: int, width_in: int, width: int, kernel: int) -> None:
+        super().__init__()
+        self.grid = grid
+        self.blocks = nn.ModuleList(ResidualBlock(width_in, width_in, kernel) for _ in range(levels - 1))
+        self.gains = nn.ParameterList(torch.zeros(1) for _ in range(levels - 1))
+        self.last = ResidualBlock(width_in, width, kernel)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        x = maps[0]
+        for i, block in enumerate(self.blocks):
+            x = block(x) + self.gains[i].to(x.dtype) * maps[i + 1]
+        return self.last(x)
+
+
+class AdapterB(nn.Module):
+    """Takes the levels in parallel: a convolution each, summed. It halves a grid of 14 or more."""
+
+    def __init__(self, levels: int, grid: int, width_in: int, width: int, kernel: int) -> None:
+        super().__init__()
+        stride = 2 if grid >= 14 else 1
+        self.grid = (grid - 1) // stride + 1
+        self.convs = nn.ModuleList(nn.Conv2d(width_in, width, kernel, stride, kernel // 2) for _ in range(levels))
+        self.last = ResidualBlock(width, width, kernel)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return self.last(sum(F.leaky_relu(conv(x), SLOPE) for conv, x in zip(self.convs, maps, strict=True)))
+
+
+class Assessor(nn.Module):
+    """Scores a map with the sentence tiled and joined to it. Two 4x4 convolutions take a 7x7 map to one number;
+    on another grid, what they leave is averaged."""
+
+    def __init__(self, grid: int, width_in: int, sentence_dim: int, width: int, kernel: int, projection: bool) -> None:
+        super().__init__()
+        kernel = min(kernel, (grid + 1) // 2)
+        self.joint = nn.Conv2d(width_in + sentence_dim, width, kernel)
+        self.score = nn.Conv2d(width, 1, kernel)
+        self.projection = nn.Parameter(torch.zeros(width_in, sentence_dim)) if projection else None
+
+    def forward(self, x: Tensor, sentence: Tensor) -> Tensor:
+        # With no padding, the tiled sentence adds the same to every position: one product with the kernel's sum.
+        on_map, on_sentence = self.joint.weight.split([x.shape[1], sentence.shape[1]], dim=1)
+        joint = F.conv2d(x, on_map) + F.linear(sentence, on_sentence.sum((2, 3)), self.joint.bias)[:, :, None, None]
+        score = self.score(F.leaky_relu(joint, SLOPE)).to(sentence.dtype).mean((1, 2, 3))
+        if self.projection is not None:
+            score = score + (F.linear(sentence, self.projection) * x.mean((2, 3))).sum(1)
+        return score
+
+
+class SubDiscriminator(nn.Module):
+    """One tower's head. `weight` is its lambda in equations 3 and 4."""
+
+    def __init__(self, adapter: AdapterA | AdapterB, assessor: Assessor, weight: float) -> None:
+        super().__init__()
+        self.adapter, self.assessor, self.weight = adapter, assessor, weight
+
+    def forward(self, maps: list[Tensor], sentence: Tensor) -> Tensor:
+        return self.assessor(self.adapter(maps), sentence)
+
+    def judge(self, real: list[Tensor], fake: list[Tensor], sentence: Tensor, wrong: Tensor) -> dict[str, Tensor]:
+        """Each pair's score, and the penalty on the real, matched pairs."""
+
+        def matched(maps: list[Tensor], sentence: Tensor) -> tuple[Tensor, Tensor]:
+            adapted = self.adapter(maps)
+            return self.assessor(adapted, sentence), adapted
+
+        # Unlike `autograd.grad`, `vjp` compiles as one graph with the rest.
+        score, pull_back, adapted = torch.func.vjp(matched, real, sentence, has_aux=True)  # type: ignore[misc]
+        by_maps, by_sentence = pull_back(torch.ones_like(score))
+        return {
+            "real": score,
+            "fake": self(fake, sentence),
+            "mismatched": self.assessor(adapted, wrong),
+            "penalty": gradient_penalty([*by_maps, by_sentence]),
+        }
+
+
+class Discriminator(nn.Module):
+    """`forward` returns the whole loss, penalty included: a data-parallel wrapper must see one forward and one
+    backward, or ZeRO silently gets the gradient wrong."""
+
+    def __init__(self, heads: Mapping[str, SubDiscriminator], bf16: bool = False) -> None:
+        super().__init__()
+        self.heads = nn.ModuleDict(heads)
+        self.bf16 = bf16
+
+    def forward(
+        self, real: Features, fake: Features, sentence: Tensor, wrong: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Equation 3, and each head's mean scores and penalty."""
+        loss, report = sentence.new_zeros(()), {}
+        with torch.autocast(sentence.device.type, torch.bfloat16, enabled=self.bf16):
+            for name, head in self.heads.items():
+                assert isinstance(head, SubDiscriminator)
+                terms = head.judge(real[name], fake[name], sentence, wrong)
+                loss = loss + head.weight * (
+                    hinge(terms["real"], terms["fake"], terms["mismatched"]) + terms["penalty"]
+                )
+                report.update({f"{name}/{term}": value.detach().mean() for term, value in terms.items()})
+        return loss, report
+
+    def score(self, features: Features, sentence: Tensor) -> Tensor:
+        """The heads' weighted sum for each picture."""
+        with torch.autocast(sentence.device.type, torch.bfloat16, enabled=self.bf16):
+            return sum(head.weight * head(features[name], sentence) for name, head in self.heads.items())  # type: ignore[return-value]

@@ -1,0 +1,132 @@
+"""The frozen networks: CLIP's text encoder, and the vision towers whose features the discriminator judges."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor, nn
+
+Features = dict[str, list[Tensor]]  # a tower's name -> one map (batch, width, grid, grid) for each tapped block
+
+
+class TextTower(nn.Module):
+    """CLIP's sentence vector, not normalised."""
+
+    def __init__(self, clip: Any) -> None:
+        super().__init__()
+        self.embedding, self.positions = clip.token_embedding, clip.positional_embedding
+        self.transformer, self.norm, self.projection = clip.transformer, clip.ln_final, clip.text_projection
+        self.mask = nn.Buffer(clip.attn_mask, persistent=False)
+        self.dim: int = self.projection.shape[1]
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """`tokens` may be cut after the longest caption: attention is causal, so padding changes nothing."""
+        length = tokens.shape[1]
+        x = self.transformer(self.embedding(tokens) + self.positions[:length], attn_mask=self.mask[:length, :length])
+        ends = x[torch.arange(len(x), device=x.device), tokens.argmax(dim=1)]  # the end token has the highest number
+        return self.norm(ends) @ self.projection
+
+
+class Patches(nn.Module):
+    """A convolution whose stride is its size, as one matrix product: its gradient is several times faster so."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.patch = conv.weight, conv.bias, conv.kernel_size[0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch))  # (batch, 3, grid, patch, grid, patch)
+        return F.linear(x.permute(0, 2, 4, 1, 3, 5).flatten(3), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
+class VisionTower(nn.Module):
+    """A vision transformer that takes pictures of any size in [-1, 1]. Blocks are counted from 1."""
+
+    blocks: nn.ModuleList
+
+    def __init__(self, size: int, patch: int, width: int, layers: Sequence[int], normalisation: dict[str, Any]) -> None:
+        super().__init__()
+        self.size, self.grid, self.width, self.layers = size, size // patch, width, tuple(layers)
+        self.mean, self.std = tuple(normalisation["mean"]), tuple(normalisation["std"])
+
+    def embed(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, pictures: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
+        """The tapped blocks' patch tokens as maps and, if `pooled`, the embedding, which takes every block."""
+        if pictures.shape[-1] != self.size:
+            # Shrinking by 2 or more, plain bilinear skips pixels, and the generator would never learn those.
+            pictures = F.interpolate(
+                pictures, self.size, mode="bilinear", antialias=pictures.shape[-1] >= 2 * self.size
+            )
+        channels = zip(pictures.unbind(1), self.mean, self.std, strict=True)
+        x = torch.stack([((channel + 1) / 2 - mean) / std for channel, mean, std in channels], dim=1)
+        x = self.embed(x.to(next(self.parameters()).dtype))
+        maps: list[Tensor] = []
+        for number, block in enumerate(self.blocks, start=1):
+            if not pooled and len(maps) == len(self.layers):
+                break
+            x = block(x)
+            if number in self.layers:
+                maps.append(x[:, -(self.grid**2) :].unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2))
+        return maps, self.pool(x) if pooled else None
+
+
+class ClipTower(VisionTower):
+    """The `visual` half of an open_clip model."""
+
+    def __init__(self, visual: Any, size: int, layers: Sequence[int]) -> None:
+        super().__init__(size, visual.patch_size[0], visual.transformer.width, layers, visual.preprocess_cfg)
+        positions = resample_abs_pos_embed(visual.positional_embedding[None], [self.grid, self.grid])[0]
+        visual.positional_embedding = nn.Parameter(positions, requires_grad=False)
+        visual.conv1 = Patches(visual.conv1)
+        self.visual, self.blocks = visual, visual.transformer.resblocks
+
+    def embed(self, x: Tensor) -> Tensor:
+        return self.visual._embeds(x)
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        return self.visual._pool(tokens)[0] @ self.visual.proj
+
+
+class TimmTower(VisionTower):
+    """One of timm's vision transformers, such as DINO."""
+
+    def __init__(self, vit: Any, size: int, layers: Sequence[int]) -> None:
+        super().__init__(size, vit.patch_embed.patch_size[0], vit.embed_dim, layers, vit.pretrained_cfg)
+        vit.set_input_size((size, size))
+        vit.patch_embed.proj = Patches(vit.patch_embed.proj)
+        self.vit, self.blocks = vit.requires_grad_(False), vit.blocks
+
+    def embed(self, x: Tensor) -> Tensor:
+        return self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(x)))
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        return self.vit.forward_head(self.vit.norm(tokens), pre_logits=True)
+
+
+class Towers(nn.ModuleDict):
+    """Every vision tower by name. The one named `clip` also gives the embedding for the CLIP loss."""
+
+    def tower(self, name: str) -> VisionTower:
+        return cast(VisionTower, self[name])
+
+    def forward(self, pictures: Tensor, crops: Tensor | None, pooled: bool) -> tuple[Features, Tensor | None]:
+        if crops is not None:
+            pictures = crop(pictures, crops)
+        seen = {name: tower(pictures, pooled and name == "clip") for name, tower in self.items()}
+        return {name: maps for name, (maps, _) in seen.items() if maps}, seen["clip"][1]
+
+
+def crop(pictures: Tensor, crops: Tensor) -> Tensor:
+    """A differentiable square crop, stretched back. `crops` is (batch, 3): side, left and top, as shares."""
+    size = pictures.shape[-1]
+    centres = (torch.arange(size, device=pictures.device, dtype=pictures.dtype) + 0.5) / size
+    x, y = (2 * (crops[:, 1:, None] + crops[:, :1, None] * centres) - 1).unbind(1)  # each (batch, size)
+    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+    return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)

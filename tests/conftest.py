@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):  # a test must never reach the user's own servers
+    os.environ.pop(name, None)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.checks", "tests.making")
+pytest_plugins = ["tests.servers"]
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """An image folder with 40 training and 10 test pictures."""
+    from tests.making import picture_folder
+
+    root = tmp_path_factory.mktemp("pictures")
+    picture_folder(root / "train", 40)
+    picture_folder(root / "test", 10, first=40)
+    return root
+
+
+@pytest.fixture(scope="session")
+def shards(pictures, tmp_path_factory):
+    from tests.making import shard
+
+    return shard(pictures, tmp_path_factory.mktemp("shards"))
+
+
+@pytest.fixture(scope="session")
+def trained(shards, tmp_path_factory):
+    """A finished run of `tiny`, with checkpoints at steps 0, 3 and 6. Copy it before changing it."""
+    from tests.making import SHORT, tiger
+
+    run = tmp_path_factory.mktemp("trained") / "run"
+    tiger("train", *SHORT, "--data", shards, "--run", run)
+    return run

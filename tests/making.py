@@ -1,0 +1,130 @@
+"""Makes the tests' inputs, and runs the product on them."""
+
+import io
+import json
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tiger_gan.pipeline import cli
+from tiger_gan.pipeline.data.loader import Batch
+from tiger_gan.pipeline.pretrained import tokenize
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+SHORT = ("--config", "tiny", "--train.steps", "6", "--checkpoint.every", "3")
+
+
+def picture(number, size=(96, 72)):
+    """Smooth, and different for each number."""
+    coarse = np.random.default_rng(number).integers(0, 256, (3, 4, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def encoded(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def put(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return root
+
+
+def picture_folder(root, count, first=0):
+    numbers = range(first, first + count)
+    rows = [{"file_name": f"{n}.png", "text": [f"picture {n}", f"the picture with number {n}"]} for n in numbers]
+    files = {f"{n}.png": encoded(picture(n)) for n in numbers}
+    return put(root, {**files, "metadata.jsonl": "".join(json.dumps(row) + "\n" for row in rows)})
+
+
+def tar_of(files):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as tar:
+        for name, content in files.items():
+            content = content if isinstance(content, bytes) else content.encode()
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return file.getvalue()
+
+
+def sample_tar(numbers):
+    pairs = ({f"{n}.jpg": encoded(picture(n), "JPEG"), f"{n}.txt": f"picture {n}"} for n in numbers)
+    return tar_of({name: content for pair in pairs for name, content in pair.items()})
+
+
+def coco_folder(root, split, numbers):
+    document = {
+        "images": [{"id": n, "file_name": f"{n}.jpg"} for n in numbers],
+        "annotations": [{"image_id": n, "caption": f"caption {k} of {n}"} for n in numbers for k in range(2)],
+    }
+    files = {f"{split}/{n}.jpg": encoded(picture(n), "JPEG") for n in numbers}
+    return put(root, {**files, f"annotations/captions_{split}.json": json.dumps(document)})
+
+
+def random_batch(config, seed, dtype=torch.float32):
+    count, size, chance = config.train.batch_size, config.model.size, torch.Generator().manual_seed(seed)
+    pictures = torch.randint(256, (count, 3, size, size), dtype=torch.uint8, generator=chance)
+    noise = torch.randn(count, config.model.noise_dim, generator=chance).to(dtype)
+    crops = (torch.rand(2, count, 3, generator=chance) / 10 + torch.tensor([0.8, 0, 0])).to(dtype)
+    return Batch(pictures, tokenize([f"caption {seed} and {i * 7}" for i in range(count)]), noise, *crops)
+
+
+def randomised(module, seed=0):
+    """Gains and last layers start at zero, where they would hide whole branches from a comparison."""
+    chance = torch.Generator().manual_seed(seed)
+    for name, parameter in module.named_parameters():
+        spread = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
+        centre = 0.7 if "gain" in name or name.endswith("scale.2.bias") else 0
+        parameter.data.copy_(centre + 0.7 * spread * torch.randn(parameter.shape, generator=chance))
+    return module
+
+
+def tiger(*arguments):
+    """A command in this process. Those that use Ray share one private Ray for the whole test run."""
+    cli.main([str(argument) for argument in arguments])
+
+
+def refusal(*arguments):
+    with pytest.raises(SystemExit) as ended:
+        tiger(*arguments)
+    assert isinstance(ended.value.code, str)
+    return ended.value.code
+
+
+def shard(source, out, *flags):
+    tiger("shard", source, out, "--size", 64, *flags)
+    return out
+
+
+def run_process(*command, timeout=600, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def wait_until(condition, seconds=120, every=0.02):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(every)
+    return result
+
+
+def contents(root):
+    return {str(path.relative_to(root)): path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()}
+
+
+def logged(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

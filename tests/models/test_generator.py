@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from tests import plain
+from tests.checks import assert_all_near, assert_near
+from tests.making import randomised
+from tiger_gan.models.generator import Generator
+
+
+def gradients(generator, pictures):
+    names, parameters = zip(*generator.named_parameters(), strict=True)
+    weights = torch.rand(pictures.shape, generator=torch.Generator().manual_seed(1)).to(pictures)
+    return dict(zip(names, torch.autograd.grad((pictures * weights).sum(), parameters), strict=True))
+
+
+def inputs(dtype=torch.float32):
+    return torch.randn(3, 16, generator=torch.Generator().manual_seed(0)).to(dtype).split([10, 6], dim=1)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_rewrites_equal_the_plain_formula_with_gradients(layout):
+    generator = randomised(Generator(64, 3, 10, 6)).double().to(memory_format=layout)
+    fast, slow = generator(*inputs(torch.float64)), plain.generate(generator, *inputs(torch.float64))
+    assert_near(fast, slow, 1e-12)
+    assert_all_near(gradients(generator, fast), gradients(generator, slow), 1e-11)
+
+
+def test_bf16_with_channels_last_keeps_every_gradient():
+    """On a CPU, torch's own dilated depthwise convolution gives garbage here."""
+    generator = randomised(Generator(64, 16, 10, 6, bf16=True)).to(memory_format=torch.channels_last)
+    fast, slow = generator(*inputs()), plain.generate(generator, *inputs())
+    assert not torch.equal(fast, slow)
+    assert_near(fast, slow, 0.02)
+    assert_all_near(gradients(generator, fast), gradients(generator, slow), 0.3)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
+def test_pictures_have_the_configured_size(size):
+    assert Generator(size, 2, 10, 6)(*inputs()).shape == (3, 3, size, size)
+
+
+def test_widths_are_the_designed_ones():
+    with torch.device("meta"):
+        generator = Generator(256, 64, 100, 512)
+    assert [block.fusion.mix.out_channels for block in generator.blocks] == [512, 512, 512, 256, 128, 64]
+    assert generator.stem.out_features == 4 * 4 * 512
+
+
+def test_affines_and_global_fusion_start_as_the_identity():
+    block, x = Generator(64, 2, 10, 6).blocks[0], torch.randn(3, 16, 8, 8)
+    assert torch.equal(block.deep[0].affines[0](x, torch.randn(3, 16)), x)
+    assert torch.equal(block.fusion(x), x)

@@ -1,0 +1,85 @@
+"""The model as the paper writes it, with none of the rewrites, on the product's parameters."""
+
+import torch
+import torch.nn.functional as F
+
+
+def lrelu(x):
+    return F.leaky_relu(x, 0.2)
+
+
+def conv(layer, x, **options):
+    return F.conv2d(x, layer.weight, layer.bias, **options)
+
+
+def generate(generator, noise, sentence):
+    condition = torch.cat([noise, sentence], 1)
+    x = generator.stem(noise).view(len(noise), 4, 4, -1).permute(0, 3, 1, 2).contiguous()
+    for block in generator.blocks:
+        h = x = F.interpolate(x, scale_factor=2, mode="nearest")
+        for deep in block.deep:
+            for affine in deep.affines:
+                h = lrelu(h * affine.scale(condition)[..., None, None] + affine.shift(condition)[..., None, None])
+            h = conv(deep.conv, h, padding=1)
+        wide = conv(block.fusion.local, h, padding=1, groups=h.shape[1])
+        wide = conv(block.fusion.dilated, wide, padding=6, dilation=3, groups=h.shape[1])
+        x = block.shortcut(x) + h + conv(block.fusion.mix, wide)
+    return conv(generator.to_rgb, lrelu(x), padding=1)
+
+
+def residual(block, x):
+    return block.shortcut(x) + block.gain * lrelu(block.second(lrelu(block.first(x))))
+
+
+def score(head, maps, sentence):
+    adapter, assessor = head.adapter, head.assessor
+    if hasattr(adapter, "gains"):
+        x = maps[0]
+        for block, gain, level in zip(adapter.blocks, adapter.gains, maps[1:], strict=True):
+            x = residual(block, x) + gain * level
+    else:
+        x = sum(lrelu(layer(level)) for layer, level in zip(adapter.convs, maps, strict=True))
+    x = residual(adapter.last, x)
+    tiled = sentence[..., None, None].expand(-1, -1, *x.shape[2:])
+    result = assessor.score(lrelu(assessor.joint(torch.cat([x, tiled], 1)))).mean((1, 2, 3))
+    if assessor.projection is not None:
+        result = result + torch.einsum("bs,cs,bc->b", sentence, assessor.projection, x.mean((2, 3)))
+    return result
+
+
+def discriminator_loss(discriminator, real, fake, sentence, wrong):
+    total = 0
+    for name, head in discriminator.heads.items():
+        inputs = [x.detach().requires_grad_() for x in (*real[name], sentence)]
+        matched = score(head, inputs[:-1], inputs[-1])
+        gradient = torch.cat([g.flatten(1) for g in torch.autograd.grad(matched.sum(), inputs, create_graph=True)], 1)
+        total = total + head.weight * (
+            (1 - matched).clamp(min=0).mean()
+            + 0.5 * (1 + score(head, fake[name], sentence)).clamp(min=0).mean()
+            + 0.5 * (1 + score(head, real[name], wrong)).clamp(min=0).mean()
+            + 2 * (gradient.norm(dim=1) ** 6).mean()
+        )
+    return total
+
+
+def step(generator, discriminator, adam_g, adam_d, frozen, batch, train):
+    sentence = frozen.text(batch.tokens)
+    neighbours = [i - 1 if i % train.group_size else i + train.group_size - 1 for i in range(len(sentence))]
+    real, _ = frozen.towers(batch.pictures.to(sentence.dtype) / 255 * 2 - 1, batch.real_crops, True)
+    with torch.no_grad():
+        fake, _ = frozen.towers(generate(generator, batch.noise, sentence), batch.fake_crops, True)
+    adam_d.zero_grad()
+    loss_d = discriminator_loss(discriminator, real, fake, sentence, sentence[neighbours])
+    loss_d.backward()
+    adam_d.step()
+
+    fake, embedding = frozen.towers(generate(generator, batch.noise, sentence), batch.fake_crops, True)
+    adversarial = -sum(
+        head.weight * score(head, fake[name], sentence).mean() for name, head in discriminator.heads.items()
+    )
+    cosine = ((embedding * sentence).sum(1) / embedding.norm(dim=1) / sentence.norm(dim=1)).mean()
+    adam_g.zero_grad()
+    loss_g = adversarial - train.clip_weight * cosine
+    loss_g.backward()
+    adam_g.step()
+    return loss_d, loss_g

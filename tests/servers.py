@@ -1,0 +1,126 @@
+"""Real servers, on loopback. Each is ended by its own process id."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.making import BIN, wait_until
+from tiger_gan.pipeline import cluster, storage
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def need(program):
+    """A user's tests skip what is not installed. CI installs everything, and never skips."""
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(signal.SIGKILL)
+    process.wait()
+
+
+@contextmanager
+def started(command, log, **options):
+    with open(log, "ab") as file:
+        process = subprocess.Popen([str(word) for word in command], stdout=file, stderr=file, **options)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            kill_tree(process)
+
+
+def wait_for_port(process, port, log):
+    wait_until(lambda: answers(port) or process.poll() is not None, every=0.1)
+    assert process.poll() is None, log.read_text()[-3000:]
+
+
+@contextmanager
+def mlflow_server(folder, port):
+    command = [BIN / "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
+    stores = ["--backend-store-uri", f"sqlite:///{folder}/server.db", "--artifacts-destination", folder / "artifacts"]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with started([*command, *stores], folder / "mlflow.log", env=environment, cwd=folder) as process:
+        wait_for_port(process, port, folder / "mlflow.log")
+        yield f"http://127.0.0.1:{port}"
+
+
+class S3:
+    """SeaweedFS."""
+
+    def __init__(self, folder):
+        self.folder, self.ports, self.stack = folder, free_ports(8), ExitStack()
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports[0]}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+        }
+
+    def start(self):
+        names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+        command = ["weed", "server", f"-dir={self.folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+        command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=100", "-s3.port.iceberg=0"]
+        command += [f"-{name}={port}" for name, port in zip(names, self.ports, strict=True)]
+        log = self.folder / "weed.log"
+        process = self.stack.enter_context(
+            started(command, log, env={**os.environ, **self.environment}, cwd=self.folder)
+        )
+        wait_for_port(process, self.ports[0], log)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    need("weed")
+    server = S3(tmp_path_factory.mktemp("s3"))
+    with server.stack, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
+            patch.delenv(name)
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        server.start()
+        storage.filesystem("s3://").mkdir("tests")
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@contextmanager
+def ray_head(folder, cpus):
+    """Yields the environment of a client, and the cluster's address."""
+    gcs, dashboard, agent, client = free_ports(4)
+    hub = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    environment = {**os.environ, **cluster.private_environment(), "HOME": cluster.private_home(folder), "HF_HOME": hub}
+    environment |= {"PATH": f"{BIN}:{os.environ['PATH']}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+    command = [BIN / "ray", "start", "--head", "--block", "--node-ip-address", "127.0.0.1", "--num-cpus", cpus]
+    ports = ["--port", gcs, "--dashboard-port", dashboard, "--dashboard-agent-listen-port", agent]
+    with started(
+        [*command, *ports, "--ray-client-server-port", client], folder / "ray.log", env=environment
+    ) as process:
+        wait_for_port(process, dashboard, folder / "ray.log")
+        wait_for_port(process, agent, folder / "ray.log")
+        yield environment, f"127.0.0.1:{gcs}"
+        process.terminate()
+        process.wait(60)
