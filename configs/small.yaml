@@ -1,0 +1,17 @@
+# One GPU, minutes, and a few thousand pictures of your own.
+model:
+  width: 32
+towers:
+  dino:
+    name: vit_small_patch16_224.dino
+train:
+  steps: 2000
+  batch_size: 64
+  crop: 0.85
+  log_every: 20
+checkpoint:
+  every: 500
+eval:
+  samples: 2000
+  dino:
+    name: vit_small_patch14_dinov2.lvd142m

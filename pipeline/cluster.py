@@ -1,0 +1,87 @@
+"""Joins the Ray cluster that `RAY_ADDRESS` names, as in a Ray job, or else starts a private one."""
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from . import storage
+from .errors import TigerError
+
+
+def connect() -> Any:
+    """Returns the `ray` module, connected."""
+    address = os.environ.get("RAY_ADDRESS", "local")
+    if address == "local" and "ray" not in sys.modules:  # Ray reads these when it is imported
+        os.environ.update(private_environment())
+    import ray
+
+    if ray.is_initialized():
+        return ray
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address != "local":
+        try:
+            ray.init(address, **options)
+        except (ConnectionError, ValueError) as error:
+            raise TigerError(
+                f"RAY_ADDRESS is {address}, which cannot be joined: {error} Correct or unset it."
+            ) from None
+        return ray
+    home, real_home = tempfile.mkdtemp(prefix="tiger-ray-"), os.path.expanduser("~")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    os.environ["HOME"] = private_home(Path(home))
+    try:
+        ray.init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": real_home}}, **options)
+    finally:
+        os.environ["HOME"] = real_home
+    return ray
+
+
+def private_environment() -> dict[str, str]:
+    """For a Ray that listens on loopback only, admits only its owner, and reports nothing."""
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps it on loopback
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+def private_home(folder: Path) -> str:
+    """Without this file in its home, Ray's head asks the cloud metadata addresses who hosts it."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return str(folder)
+
+
+def get(reference: Any) -> Any:
+    """A task's result. A user's mistake comes back as itself, without Ray's traceback."""
+    import ray
+
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, TigerError | OSError):
+            raise error.cause from None
+        raise
+
+
+def check_shared(path: str) -> None:
+    """On a worker: refuses a folder that is on the driver's own disk, where the worker's files would be lost."""
+    if not storage.exists(path):
+        raise TigerError(
+            f"The node {socket.gethostname()} cannot see {path}. Use s3://, or a disk that all nodes share."
+        )
+
+
+def check_lasting(path: str) -> None:
+    """Refuses to write into a Ray job's copy of the working folder, which Ray deletes."""
+    if "/runtime_resources/working_dir_files/" in storage.resolve(path):
+        raise TigerError(f"{path} is inside this job's upload, which Ray deletes. Give an absolute path, or s3://.")

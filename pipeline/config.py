@@ -1,0 +1,196 @@
+"""Every setting of a run. The defaults are the paper's model, on CC12M."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from .errors import TigerError
+
+# Keys that leave the mathematics as it is, so that a run can be resumed with other values.
+MAY_CHANGE = (
+    "train.steps",
+    "train.log_every",
+    "train.micro_batch",
+    "train.compile",
+    "checkpoint.",
+    "parallel.",
+    "eval.",
+    "tracking.",
+)
+METRICS = ("fd_dinov2", "clip_score")
+MIN_SIZE = 64  # px; a picture with a shorter side is rejected
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+            raise ValueError("is not a switch")  # `crop: true` would be read as 1, which is no crop
+        return value
+
+
+class Model(Section):
+    size: int = 256
+    width: PositiveInt = 64
+    noise_dim: PositiveInt = 100
+
+    @field_validator("size")
+    @classmethod
+    def _doubles_from_four(cls, size: int) -> int:
+        if size not in (64, 128, 256, 512):
+            raise ValueError("should be 64, 128, 256 or 512")
+        return size
+
+
+class Network(Section):
+    name: str
+    size: PositiveInt = 224
+
+
+class Tower(Network):
+    layers: tuple[PositiveInt, ...] = Field(min_length=1)
+    adapter: Literal["A", "B"] = "B"
+    weight: PositiveFloat = 1.0
+
+    @field_validator("layers")
+    @classmethod
+    def _rising(cls, layers: tuple[int, ...]) -> tuple[int, ...]:
+        if any(a >= b for a, b in pairwise(layers)):
+            raise ValueError("should rise, with no block named twice")
+        return layers
+
+
+class Heads(Section):
+    width: PositiveInt = 512
+    kernel: PositiveInt = 3
+    assessor_width: PositiveInt = 128
+    assessor_kernel: PositiveInt = 4
+    projection: bool = False
+
+    @field_validator("kernel")
+    @classmethod
+    def _odd(cls, kernel: int) -> int:
+        if kernel % 2 == 0:
+            raise ValueError("should be odd")
+        return kernel
+
+
+class Train(Section):
+    steps: PositiveInt = 642_688  # 30 epochs of the CC12M mirrors' 10,968,539 samples
+    batch_size: PositiveInt = 512
+    group_size: int = Field(default=8, ge=2)
+    micro_batch: PositiveInt = 64
+    lr_g: PositiveFloat = 1e-4
+    lr_d: PositiveFloat = 4e-4
+    clip_weight: NonNegativeFloat = 4.0
+    flip: bool = True
+    crop: float = Field(default=1.0, gt=0, le=1)
+    ema_ramp: PositiveFloat = 0.05
+    ema_half_life: PositiveInt = 64_000
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool | None = None
+    log_every: PositiveInt = 50
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.batch_size % self.group_size:
+            raise ValueError(f"batch_size {self.batch_size} should be a multiple of group_size {self.group_size}")
+        if self.micro_batch < self.group_size:
+            raise ValueError(f"micro_batch {self.micro_batch} should be at least group_size {self.group_size}")
+        return self
+
+    @property
+    def groups(self) -> int:
+        return self.batch_size // self.group_size
+
+    @property
+    def world_sizes(self) -> list[int]:
+        """The numbers of workers that can share the batch."""
+        return [size for size in range(1, self.groups + 1) if self.groups % size == 0]
+
+    def check_world_size(self, size: int) -> None:
+        if size not in self.world_sizes:
+            raise TigerError(
+                f"{size} workers cannot share a batch of {self.batch_size} in whole groups of {self.group_size}. "
+                f"Use {', '.join(map(str, self.world_sizes))} workers, or change train.batch_size."
+            )
+
+    def passes(self, world_size: int) -> int:
+        """The fewest equal micro-batches, of whole groups, that a worker's share fits in."""
+        groups = self.groups // world_size
+        return min(
+            n for n in range(1, groups + 1) if groups % n == 0 and groups // n * self.group_size <= self.micro_batch
+        )
+
+
+class Checkpoints(Section):
+    every: PositiveInt = 5000
+
+
+class Parallel(Section):
+    backend: Literal["ddp"] = "ddp"
+    workers: PositiveInt | None = None
+
+
+class Eval(Section):
+    samples: Annotated[int, Field(ge=2)] | None = None
+    dino: Network = Network(name="vit_large_patch14_dinov2.lvd142m")
+    clip: Network = Network(name="ViT-B-32-quickgelu.openai")
+    gpus: int = Field(default=0, ge=0, le=1)
+
+
+class Tracking(Section):
+    uri: Annotated[str, Field(pattern=r"^(https?|sqlite|postgresql|mysql)(\+\w+)?://")] | None = None
+    experiment: str = Field(default="tiger-gan", min_length=1)
+    prompts: tuple[str, ...] = Field(default=(), max_length=64)
+
+
+class Config(Section):
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    model: Model = Model()
+    towers: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], Tower | None] = {
+        "clip": Tower(name="ViT-B-32-quickgelu.openai", layers=(2, 5, 9), adapter="A"),
+        "dino": Tower(name="vit_base_patch16_224.dino", layers=(1, 5, 9), adapter="B", weight=0.001),
+    }
+    heads: Heads = Heads()
+    train: Train = Train()
+    checkpoint: Checkpoints = Checkpoints()
+    parallel: Parallel = Parallel()
+    eval: Eval = Eval()
+    tracking: Tracking = Tracking()
+
+    @field_validator("towers")
+    @classmethod
+    def _has_clip(cls, towers: dict[str, Tower | None]) -> dict[str, Tower | None]:
+        if not towers.get("clip"):
+            raise ValueError("should include `clip`, which also encodes the captions")
+        return dict(sorted(towers.items()))  # the order in a file must not change which head is seeded first
+
+    @property
+    def used_towers(self) -> dict[str, Tower]:
+        return {name: tower for name, tower in self.towers.items() if tower}
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        return flatten(self.model_dump(mode="json"))
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat

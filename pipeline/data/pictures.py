@@ -1,0 +1,77 @@
+"""A row's picture as a person sees it: upright, in sRGB, with transparency on white."""
+
+import io
+import warnings
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from .sources.rows import Rejected, Row
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")  # Pillow would hand some others to outside programs
+MAX_PIXELS = 100_000_000
+MAX_ASPECT = 1.5  # of a stored picture; training crops a square from anywhere in it
+
+
+def decode(row: Row, min_size: int = 1, at_least: int | None = None) -> Image.Image:
+    """With `at_least`, a large JPEG may be decoded smaller, which is much faster, but never below that size."""
+    data = row.read()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about the size, checked here, and odd EXIF
+            picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+            if picture.width * picture.height > MAX_PIXELS:
+                raise Rejected("too large")
+            if row.box:
+                left, top, right, bottom = row.box
+                picture = picture.crop(
+                    (max(left, 0), max(top, 0), min(right, picture.width), min(bottom, picture.height))
+                )
+            if min(picture.size) < min_size:
+                raise Rejected("too small")
+            if at_least:
+                picture.draft(None, (at_least, at_least))
+            picture.load()
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _srgb(picture)
+    except Image.DecompressionBombError:
+        raise Rejected("too large") from None
+    except (Rejected, MemoryError):
+        raise
+    except Exception:  # Pillow's decoders raise many kinds
+        raise Rejected("broken picture") from None
+
+
+def _srgb(picture: Image.Image) -> Image.Image:
+    profile = picture.info.get("icc_profile")
+    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+    alpha = None
+    if picture.has_transparency_data:
+        picture = picture.convert("RGBA")
+        alpha = picture.getchannel("A")
+    if picture.mode not in ("RGB", "CMYK"):
+        picture = picture.convert("RGB")
+    if profile and b"sRGB" not in profile:
+        with suppress(ImageCms.PyCMSError):  # a damaged profile, or one for grey: browsers ignore it too
+            target = ImageCms.createProfile("sRGB")
+            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), target, outputMode="RGB") or picture
+    if picture.mode != "RGB":
+        picture = picture.convert("RGB")
+    return Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha) if alpha else picture
+
+
+def for_shard(row: Row, size: int, min_size: int) -> bytes:
+    """A JPEG whose shorter side is `size`."""
+    picture = decode(row, min_size, at_least=size)
+    width, height = (round(size * min(side / min(picture.size), MAX_ASPECT)) for side in picture.size)
+    file = io.BytesIO()
+    fitted = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+    fitted.info.clear()
+    fitted.save(file, "JPEG", quality=95)
+    return file.getvalue()
+
+
+def square(row: Row, size: int) -> np.ndarray:
+    """The centre, Lanczos-resized, as (size, size, 3) bytes: a reference picture for scoring."""
+    return np.asarray(ImageOps.fit(decode(row), (size, size), Image.Resampling.LANCZOS))

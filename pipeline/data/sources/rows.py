@@ -1,0 +1,100 @@
+"""What every kind of source comes down to: rows of a picture and its captions, in parts that become one shard each."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ... import storage
+
+PICTURE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif")
+MAX_BYTES = 256 * 2**20  # of one picture's file
+PART_ROWS = 2000
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+class Rejected(Exception):
+    """A row that cannot be a sample. The message is the reason, as the manifest counts it."""
+
+
+@dataclass(frozen=True)
+class Row:
+    source: str  # where the picture is, relative to the source
+    captions: tuple[str, ...]
+    picture: str | bytes | None  # its path, or the file itself; None if it is missing
+    size: int = 0  # in bytes
+    box: Box | None = None  # the part to keep
+
+    def read(self) -> bytes:
+        if not self.captions:
+            raise Rejected("no caption")
+        if self.picture is None:
+            raise Rejected("missing picture")
+        if self.size > MAX_BYTES:
+            raise Rejected("too large")
+        return self.picture if isinstance(self.picture, bytes) else storage.read(self.picture)
+
+
+class Part(Protocol):
+    def rows(self) -> Iterator[Row]: ...
+
+    def digest(self) -> str:
+        """Tells this part from another without reading all of it, and stays the same when the source is copied."""
+
+
+@dataclass(frozen=True)
+class Files:
+    """A part whose pictures are files."""
+
+    listed: Sequence[Row]
+
+    def rows(self) -> Iterator[Row]:
+        return iter(self.listed)
+
+    def digest(self) -> str:
+        facts = [(row.source, row.captions, row.size, row.box) for row in self.listed]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Source:
+    layout: str
+    split: str | None
+    parts: Sequence[Part]
+
+    def rows(self) -> Iterator[Row]:
+        for part in self.parts:
+            yield from part.rows()
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A folder, and the size of each file below it."""
+
+    root: str
+    sizes: dict[str, int]
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def row(self, name: str, captions: Iterable[str], box: Box | None = None) -> Row:
+        """Only a listed file is ever opened, so a name in a caption file cannot lead out of the folder."""
+        return Row(
+            name, real_captions(captions), self.path(name) if name in self.sizes else None, self.sizes.get(name, 0), box
+        )
+
+
+def real_captions(captions: Iterable[str]) -> tuple[str, ...]:
+    return tuple(caption for caption in captions if caption.strip())
+
+
+def suffix(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
+def in_parts(rows: Iterable[Row]) -> list[Files]:
+    """In the order of their names' hashes, because folders come sorted by class."""
+    mixed = sorted(rows, key=lambda row: hashlib.sha256(row.source.encode(errors="surrogatepass")).digest())
+    return [Files(mixed[start : start + PART_ROWS]) for start in range(0, len(mixed), PART_ROWS)]

@@ -1,0 +1,90 @@
+import shutil
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+from tests.making import picture, put, sample_tar, shard
+from tiger_gan import TigerError
+from tiger_gan.pipeline.data.loader import batches
+from tiger_gan.pipeline.data.shards import Shards
+from tiger_gan.pipeline.pretrained import tokenize
+from tiger_gan.pipeline.recipes import load_config
+
+
+def config(*flags):
+    return load_config("tiny", ["--train.group_size=4", "--train.crop=0.85", *flags])
+
+
+def steps(root, start, count, world_size=1, settings=None):
+    """Each step's global batch, put together from all the ranks."""
+    loaders = [batches(Shards(str(root)), settings or config(), start, rank, world_size) for rank in range(world_size)]
+    for parts in islice(zip(*loaders, strict=True), count):
+        padded = [p._replace(tokens=torch.nn.functional.pad(p.tokens, (0, 77 - p.tokens.shape[1]))) for p in parts]
+        yield type(parts[0])(*(torch.cat(tensors) for tensors in zip(*padded, strict=True)))
+
+
+def key(tokens):
+    return tuple(tokens[tokens > 0].tolist())
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 4])
+def test_any_world_size_resumes_on_the_unbroken_runs_batches(shards, world_size):
+    for found, expected in zip(steps(shards, 3, 4, world_size), list(steps(shards, 0, 7))[3:], strict=True):
+        assert all(torch.equal(a, b) for a, b in zip(found, expected, strict=True))
+
+
+def test_noise_and_crops_differ_across_ranks_and_steps(shards):
+    all_steps = list(steps(shards, 0, 4, world_size=4))
+    noise = torch.cat([batch.noise for batch in all_steps])
+    crops = torch.cat([crops for batch in all_steps for crops in (batch.real_crops, batch.fake_crops)])
+    assert len(noise.unique(dim=0)) == 64
+    assert float(noise.std()) == pytest.approx(1, abs=0.05)
+    assert len(crops.unique(dim=0)) == 128
+    assert crops[:, 0].min() >= 0.85
+    assert crops.min() >= 0
+    assert (crops[:, 1:] + crops[:, :1]).max() <= 1
+
+
+def test_uneven_shards_give_each_sample_once_an_epoch(tmp_path):
+    tars = {"a.tar": sample_tar([0]), "b.tar": sample_tar(range(1, 8)), "c.tar": sample_tar(range(8, 112))}
+    root = shard(put(tmp_path / "in", tars), tmp_path / "out")
+    seen = [key(tokens) for batch in steps(root, 7, 7, world_size=4) for tokens in batch.tokens]
+    assert sorted(seen) == sorted(key(tokenize([f"picture {n}"])[0]) for n in range(112))
+
+
+def test_each_picture_comes_with_one_of_its_own_captions_cropped_and_flipped_at_random(shards):
+    texts = {
+        key(tokenize([f"{words} {n}"])[0]): (n, words)
+        for n in range(40)
+        for words in ("picture", "the picture with number")
+    }
+    choices = []
+    for batch in steps(shards, 0, 2):
+        for pixels, tokens in zip(batch.pictures.permute(0, 2, 3, 1).numpy(), batch.tokens, strict=True):
+            number, words = texts[key(tokens)]
+            whole = np.asarray(picture(number).resize((85, 64))).astype(int)
+            errors = {
+                (x, way): abs(whole[:, x : x + 64][:, ::way] - pixels).mean() for x in range(22) for way in (1, -1)
+            }
+            assert min(errors.values()) < 3
+            choices.append((words, *min(errors, key=errors.get)))
+    wordings, places, ways = (set(column) for column in zip(*choices, strict=True))
+    assert (len(wordings), ways) == (2, {1, -1})
+    assert len(places) > 8
+
+
+def test_larger_shards_are_shrunk_to_the_model(pictures, shards, tmp_path):
+    large = shard(pictures, tmp_path / "large", "--size", 192)
+    (found,), (expected,) = steps(large, 0, 1), steps(shards, 0, 1)
+    assert (found.pictures.float() - expected.pictures).abs().mean() < 4
+
+
+def test_a_flipped_bit_stops_the_run_and_names_the_shard(shards, tmp_path):
+    root = shutil.copytree(shards, tmp_path / "copy")
+    data = bytearray((root / "000000.tar").read_bytes())
+    data[1500] ^= 1
+    (root / "000000.tar").write_bytes(data)
+    with pytest.raises(TigerError, match=r"000000\.tar is damaged"):
+        list(steps(root, 0, 8))
