@@ -1,0 +1,124 @@
+"""The `tiger` command line."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from . import commands
+from .config import METRICS, MIN_SIZE
+from .errors import TigerError
+from .recipes import RECIPES
+
+SETTINGS = "Any setting can follow as --section.key VALUE, such as --train.steps 100 or --seed 1."
+SPLIT = "where the source has several: one of them, or `all`"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TigerError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text} should be a whole number, {least} or more")
+        return int(text)
+
+    return number
+
+
+def _metrics(text: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if unknown := [name for name in names if name not in METRICS]:
+        raise argparse.ArgumentTypeError(f"there is no metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
+    return names
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tiger", description="Train the TIGER text-to-image GAN. Any path may be local or s3://.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, work: Callable[..., None], summary: str, settings: str | None = None
+    ) -> Callable[..., object]:
+        sub = subparsers.add_parser(name, help=summary, description=summary, epilog=settings, allow_abbrev=False)
+        sub.set_defaults(work=work, parser=sub)
+        return sub.add_argument
+
+    config = f"a YAML file, or a recipe: {', '.join(RECIPES)}"
+    run = "the run's folder; the same command again resumes it"
+    model = "a run, or one of its checkpoints"
+
+    add = command("demo", commands.demo, "run the whole pipeline on emoji, in minutes on a CPU", SETTINGS)
+    add("--out", default="runs/demo", help="the folder to fill (default: %(default)s)")
+
+    add = command("shard", commands.shard, "turn captioned pictures into training shards, on Ray")
+    add("source", help="a folder of pictures, webdataset tars, COCO or CUB")
+    add("out", help="a new folder, or that of an unfinished try")
+    add("--split", help=f"{SPLIT} (default: the training one)")
+    add("--size", type=_at_least(64), default=256, help="the stored pictures' shorter side (default: %(default)s)")
+    add(
+        "--min_size",
+        type=_at_least(1),
+        default=MIN_SIZE,
+        help="reject a shorter side below this (default: %(default)s)",
+    )
+    add("--dry_run", action="store_true", help="print the layout and the number of rows as JSON, and write nothing")
+
+    add = command("train", commands.train, "train on shards", SETTINGS)
+    add("--config", required=True, help=config)
+    add("--data", required=True, help="a folder that `tiger shard` made")
+    add("--run", required=True, help=run)
+
+    add = command("pretrain", commands.pretrain, "shard, train and score, on Ray", SETTINGS)
+    add("--config", required=True, help=config)
+    add("--source", required=True, help="what `tiger shard` takes, or what it made")
+    add("--eval_source", required=True, help="held-out captioned pictures, such as COCO")
+    add("--run", required=True, help=run)
+    add("--split", help=f"{SPLIT} (default: the training one)")
+    add("--eval_split", help="the same for --eval_source (default: the validation or test one)")
+
+    add = command("eval", commands.evaluate, "score a model, as JSON", "Settings can follow as --eval.key VALUE.")
+    add("model", help=model)
+    add("--data", required=True, help="held-out captioned pictures, in any layout that `tiger shard` takes")
+    add("--split", help=f"{SPLIT} (default: the validation or test one)")
+    add("--samples", type=_at_least(2), help="pictures to draw (default: one a caption, 30,000 at most)")
+    add("--metrics", type=_metrics, default=METRICS, help=f"any of {','.join(METRICS)} (default: all)")
+    add("--watch", action="store_true", help="score every checkpoint of a run as it appears, into the run and MLflow")
+
+    add = command("generate", commands.generate, "draw pictures")
+    add("model", help=model)
+    add("prompts", nargs="+", metavar="prompt")
+    add("--out", required=True, help="the folder for the PNGs; nothing in it is overwritten")
+    add("--seed", type=_at_least(0), default=0, help="the first seed (default: %(default)s)")
+    add("--count", type=_at_least(1), default=1, help="pictures for each prompt (default: %(default)s)")
+
+    add = command("dashboard", commands.dashboard, "open a run in MLflow")
+    add("run", help="the run's folder")
+    add("--port", type=_at_least(1), default=5000, help="on 127.0.0.1 (default: %(default)s)")
+
+    add = command("bench", commands.bench, "time the training step on one device, as JSON", SETTINGS)
+    add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
+    add("--steps", type=_at_least(1), default=20, help="steps to time, after the warm-up (default: %(default)s)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    logger = logging.getLogger("tiger_gan")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        args, settings = _parser().parse_known_args(argv)
+        if settings and not args.parser.epilog:  # only the commands that take settings say so in their help
+            args.parser.error(f"unknown arguments: {' '.join(settings)}")
+        args.settings = settings
+        args.work(args)
+    except (TigerError, OSError) as error:
+        sys.exit(f"tiger: {error}")
+    except KeyboardInterrupt:
+        print("\ntiger: Interrupted. The same command again goes on from what was saved.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,33 @@
+"""Opens a run in MLflow."""
+
+import os
+import socket
+import sys
+
+from .errors import TigerError
+from .recipes import load_config
+from .run import Run
+from .tracking import Mirror
+
+
+def open_dashboard(run: Run, port: int) -> None:
+    """Brings MLflow up to date. If the run's store is not a server, this process then becomes one, on loopback."""
+    mirror = Mirror(run, load_config(run.config_path))
+    try:
+        info = mirror.sync()
+    except Exception as error:
+        raise TigerError(f"MLflow cannot be reached: {error} Start the server, or correct its address.") from None
+    page = f"/#/experiments/{info.experiment_id}/runs/{info.run_id}/model-metrics"
+    if mirror.uri.startswith("http"):
+        print(mirror.uri.rstrip("/") + page)
+        return
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except (OSError, OverflowError):
+        raise TigerError(f"Port {port} cannot be used. Name another with --port.") from None
+    print(f"In a few seconds, open http://127.0.0.1:{port}{page}\nCtrl-C ends the server.", flush=True)
+    server = ["server", "--backend-store-uri", mirror.uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # which takes 2 GB, for nothing here
+    os.execve(
+        sys.executable, [sys.executable, "-m", "mlflow", *server, "--uvicorn-opts", "--log-level warning"], environment
+    )

@@ -1,0 +1,153 @@
+"""A run's folder. It is the record of the run: the progress bar, the evaluator and MLflow all follow it."""
+
+import fcntl
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from . import storage
+from .config import MAY_CHANGE, Config
+from .errors import TigerError
+from .recipes import dump_config
+from .train.checkpoint import MARKER, Checkpoint
+
+FORMAT = 1
+LOCK = ".lock"
+
+
+class Run:
+    def __init__(self, root: str) -> None:
+        self.root = storage.resolve(root)
+        self.marker = f"{self.root}/run.json"
+        self.config_path = f"{self.root}/config.yaml"
+        self.metrics_path = f"{self.root}/metrics.jsonl"
+
+    @classmethod
+    def existing(cls, root: str) -> "Run":
+        run = cls(root)
+        if not storage.is_file(run.marker):
+            raise TigerError(f"{run.root} is not a run. Name the folder that was given as --run.")
+        return run
+
+    def facts(self) -> dict[str, Any]:
+        """The run's `id`, and the `status` of its last job as MLflow names it."""
+        return storage.read_versioned(self.marker, FORMAT)
+
+    def checkpoint_path(self, step: int) -> str:
+        return f"{self.root}/checkpoints/{step:08d}"
+
+    def grid_path(self, step: int) -> str:
+        return f"{self.root}/samples/{step:08d}.png"
+
+    def score_path(self, series: int, step: int) -> str:
+        return f"{self.root}/scores/{series}/{step:08d}.json"
+
+    def numbers(self, folder: str) -> list[int]:
+        """The steps, or series, that name the entries of one of the run's folders."""
+        stems = (name.partition(".")[0] for name in storage.names(f"{self.root}/{folder}"))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def has_checkpoint(self, step: int) -> bool:
+        return storage.is_file(f"{self.checkpoint_path(step)}/{MARKER}")
+
+    def latest(self) -> Checkpoint | None:
+        steps = (step for step in reversed(self.numbers("checkpoints")) if self.has_checkpoint(step))
+        return next((Checkpoint(self.checkpoint_path(step)) for step in steps), None)
+
+    def check(self, config: Config, **data: str) -> None:
+        """Refuses a folder that holds anything but this same run. `data` is what is known of the data so far."""
+        taken = storage.is_file(self.root) or set(storage.names(self.root)) - {LOCK}
+        if taken and not storage.is_file(self.marker):
+            raise TigerError(f"{self.root} already holds something that is not a run. Name a new or empty folder.")
+        if not (latest := self.latest()):
+            return
+        old, new = latest.config.flat(), config.flat()
+        keys = sorted(key for key in old | new if old.get(key) != new.get(key) and not key.startswith(MAY_CHANGE))
+        if keys:
+            changes = "; ".join(f"{key} is {old.get(key)} there and {new.get(key)} here" for key in keys[:4])
+            raise TigerError(
+                f"{self.root} belongs to another config: {changes}{'; and more' if keys[4:] else ''}. "
+                f"Resume it with --config {self.config_path}, or name a new folder."
+            )
+        if any(latest.record["data"][key] != value for key, value in data.items()):
+            raise TigerError(f"{self.root} was trained on another data set. Name that data, or a new folder.")
+        if latest.step > config.train.steps:
+            raise TigerError(f"{self.root} is at step {latest.step}, past train.steps. Raise train.steps to go on.")
+
+    @contextmanager
+    def claimed(
+        self, config: Config, follower: Callable[["Run", Config], AbstractContextManager[None]]
+    ) -> Iterator[None]:
+        """Holds the folder for one job, with a `follower` that lasts until the job's end is recorded."""
+        self.check(config)
+        with self._locked():
+            # Until there is a checkpoint, any config may have the folder, as a new run.
+            facts = self.facts() if self.latest() else {"format": FORMAT, "id": uuid.uuid4().hex}
+            storage.write_json(self.marker, {**facts, "status": "RUNNING"})
+            storage.write(self.config_path, dump_config(config).encode())
+            with follower(self, config):
+                status = "FAILED"
+                try:
+                    yield
+                    status = "FINISHED"
+                except KeyboardInterrupt:
+                    status = "KILLED"
+                    raise
+                finally:
+                    storage.write_json(self.marker, {**facts, "status": status})
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The lock dies with its process, so it never blocks a restart."""
+        if not storage.is_local(self.root):
+            yield
+            return
+        os.makedirs(self.root, exist_ok=True)
+        with open(f"{self.root}/{LOCK}", "a") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise TigerError(f"Another job is using {self.root}. End it first, or name a new folder.") from None
+            yield
+
+    def log(self, record: dict[str, float]) -> None:
+        storage.append(self.metrics_path, json.dumps(record).encode() + b"\n")
+
+    def rewind_log(self, step: int) -> None:
+        """Drops what was logged after the checkpoint that the run resumes from, and a half-written line."""
+        kept = [record for record in LogFollower(self).new_records() if record["step"] <= step]
+        storage.write(self.metrics_path, "".join(json.dumps(record) + "\n" for record in kept).encode())
+
+
+class LogFollower:
+    """Reads `metrics.jsonl` as it grows, and from the top again if it was rewound."""
+
+    def __init__(self, run: Run) -> None:
+        self.path, self.at, self.last = run.metrics_path, 0, b""
+
+    def new_records(self) -> list[dict[str, Any]]:
+        if not storage.is_file(self.path):
+            return []
+        start = self.at - len(self.last)
+        data = storage.read(self.path, start) if storage.filesystem(self.path).size(self.path) > start else b""
+        if not data.startswith(self.last):
+            self.at, self.last = 0, b""
+            return self.new_records()
+        lines = data[len(self.last) : data.rfind(b"\n") + 1].splitlines(keepends=True)
+        if lines:
+            self.at, self.last = self.at + sum(map(len, lines)), lines[-1]
+        return [json.loads(line) for line in lines]
+
+
+def find_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    """The checkpoint that `model` names, or a run's newest."""
+    run = Run(os.fspath(model))
+    if storage.is_file(f"{run.root}/{MARKER}"):
+        return Checkpoint(run.root)
+    if latest := run.latest():
+        return latest
+    what = "holds no complete checkpoint" if storage.exists(run.root) else "does not exist"
+    raise TigerError(f"{run.root} {what}. Name a run, or a folder in its checkpoints/.")

@@ -1,0 +1,46 @@
+"""A checkpoint: named tensors in safetensors files, and a JSON marker that is written last."""
+
+import hashlib
+from typing import TYPE_CHECKING, Any
+
+from .. import storage
+from ..config import Config
+from ..errors import TigerError
+
+if TYPE_CHECKING:  # the command line reads markers before it has loaded torch
+    from .learner import Tensors
+
+FORMAT = 1
+MARKER = "checkpoint.json"
+
+
+def save_checkpoint(path: str, state: "dict[str, Tensors]", record: dict[str, Any]) -> None:
+    from safetensors.torch import save
+
+    storage.remove(path)  # what a killed job left of it
+    checksums = {}
+    for part, tensors in state.items():
+        data = save(tensors)
+        checksums[part] = hashlib.sha256(data).hexdigest()
+        storage.write(f"{path}/{part}.safetensors", data)
+    storage.write_json(f"{path}/{MARKER}", {"format": FORMAT, **record, "sha256": checksums})
+
+
+class Checkpoint:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.record = storage.read_versioned(f"{path}/{MARKER}", FORMAT)
+        self.step: int = self.record["step"]
+        self.config = Config.model_validate(self.record["config"])
+
+    def tensors(self, part: str) -> "Tensors":
+        from safetensors.torch import load
+
+        path = f"{self.path}/{part}.safetensors"
+        data = storage.read(path) if storage.is_file(path) else b""
+        if hashlib.sha256(data).hexdigest() != self.record["sha256"][part]:
+            raise TigerError(f"{path} is missing or damaged. Remove {self.path} to use the checkpoint before it.")
+        return load(data)
+
+    def state(self) -> "dict[str, Tensors]":
+        return {part: self.tensors(part) for part in self.record["sha256"]}

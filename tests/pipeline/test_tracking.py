@@ -1,0 +1,56 @@
+import shutil
+import urllib.request
+
+from tests.making import BIN, SHORT, logged, refusal, tiger, wait_until
+from tests.servers import answers, free_ports, mlflow_server, started
+from tests.tracked import history, only_run
+
+
+def test_the_embedded_store_has_config_losses_speed_and_grids(trained):
+    client, run = only_run(trained)
+    assert run.info.status == "FINISHED"
+    assert (run.data.params["train.batch_size"], run.data.params["towers.dino.weight"]) == ("16", "0.001")
+    for key in ("loss/d", "loss/g", "clip/penalty", "dino/mismatched", "speed/pictures_per_second"):
+        assert history(client, run, key) == [(record["step"], record[key]) for record in logged(trained)]
+    grids = [a.path for a in client.list_artifacts(run.info.run_id, "images") if a.path.endswith(".png")]
+    assert len(grids) == 3
+
+
+def test_a_resumed_run_stays_one_run_with_one_point_a_step(shards, tmp_path):
+    folder = tmp_path / "odd name?#%41"
+    tiger("train", *SHORT, "--data", shards, "--run", folder)
+    shutil.rmtree(folder / "checkpoints/00000006")  # so that steps 4 to 6 are taken again
+    tiger("train", *SHORT, "--data", shards, "--run", folder, "--train.steps", 8)
+    client, run = only_run(folder)
+    assert history(client, run, "loss/d") == [(record["step"], record["loss/d"]) for record in logged(folder)]
+    assert run.data.tags["resumed.train.steps"] == "8"
+    assert [path.name for path in tmp_path.iterdir()] == [folder.name]
+
+
+def test_a_failed_run_is_marked(shards, tmp_path):
+    refusal("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.lr_g", 1e30)
+    assert only_run(tmp_path)[1].info.status == "FAILED"
+
+
+def test_a_server_that_was_down_gets_everything_later(shards, tmp_path, capsys):
+    (port,), folder = free_ports(1), tmp_path / "run"
+    tiger("train", *SHORT, "--data", shards, "--run", folder, "--tracking.uri", f"http://127.0.0.1:{port}")
+    assert "MLflow is falling behind" in capsys.readouterr().err
+    assert not (folder / "mlflow").exists()
+    with mlflow_server(tmp_path, port) as uri:
+        tiger("dashboard", folder)
+        client, run = only_run(uri)
+        assert [step for step, _ in history(client, run, "loss/g")] == [1, 2, 3, 4, 5, 6]
+        assert run.info.status == "FINISHED"
+        assert run.info.run_id in capsys.readouterr().out
+
+
+def test_the_dashboard_serves_the_run(trained, tmp_path):
+    (port,), run_id = free_ports(1), only_run(trained)[1].info.run_id
+    with started([BIN / "tiger", "dashboard", trained, "--port", port], tmp_path / "log", cwd=tmp_path):
+        wait_until(lambda: answers(port), every=0.1)
+        assert only_run(f"http://127.0.0.1:{port}")[1].info.run_id == run_id
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/get-artifact?path=config.yaml&run_uuid={run_id}") as page:
+            assert page.read() == (trained / "config.yaml").read_bytes()
+        assert "Name another with --port" in refusal("dashboard", trained, "--port", port)
+    assert f"runs/{run_id}" in (tmp_path / "log").read_text()

@@ -1,0 +1,87 @@
+import json
+import shutil
+
+import pytest
+
+from tests.checks import checksums
+from tests.making import BIN, SHORT, logged, put, refusal, tiger, wait_until
+from tests.servers import kill_tree, started
+from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.run import find_checkpoint
+
+
+def losses(run):
+    return [(record["step"], record["loss/d"], record["loss/g"]) for record in logged(run)]
+
+
+@pytest.mark.parametrize("micro_batch", [16, 8])
+def test_a_killed_run_ends_bit_for_bit_as_an_unbroken_one(shards, tmp_path, micro_batch):
+    command = ["train", "--config", "tiny", "--train.steps", 24, "--checkpoint.every", 7, "--train.crop", 0.85]
+    command += ["--train.micro_batch", micro_batch, "--data", shards, "--run"]
+    broken, metrics = tmp_path / "broken", tmp_path / "broken/metrics.jsonl"
+    with started([BIN / "tiger", *command, broken], tmp_path / "log") as process:
+        wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 10)
+        assert "Another job is using" in refusal(*command, broken)
+        kill_tree(process)
+    assert 0 < find_checkpoint(broken).step < 24
+    tiger(*command, broken)
+    tiger(*command, tmp_path / "whole")
+    assert checksums(broken) == checksums(tmp_path / "whole")
+    assert losses(broken) == losses(tmp_path / "whole")
+
+
+def test_half_written_files_are_not_resumed_from(trained, shards, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("mlflow"))
+    (run / "checkpoints/00000006/checkpoint.json").unlink()
+    put(
+        run,
+        {"checkpoints/00000006/ema.safetensors": "half", "metrics.jsonl": (run / "metrics.jsonl").read_text()[:-30]},
+    )
+    assert find_checkpoint(run).step == 3
+    tiger("train", *SHORT, "--data", shards, "--run", run)
+    assert checksums(run) == checksums(trained)
+    assert losses(run) == losses(trained)
+
+
+def test_a_finished_run_can_be_made_longer(trained, shards, tmp_path):
+    tiger("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.steps", 2, "--train.log_every", 2)
+    tiger("train", "--config", tmp_path / "config.yaml", "--data", shards, "--run", tmp_path, "--train.steps", 6)
+    assert checksums(tmp_path) == checksums(trained)
+    assert [record["step"] for record in logged(tmp_path)] == [2, 3, 4, 6]
+    assert logged(tmp_path)[-1]["loss/d"] == pytest.approx(sum(r["loss/d"] for r in logged(trained)[4:]) / 2)
+
+
+def test_another_tower_of_the_same_shape_is_refused(trained, shards, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("mlflow"))
+    marker = run / "checkpoints/00000006/checkpoint.json"
+    record = json.loads(marker.read_text())
+    record["towers"]["dino"]["sha256"] = "0" * 64
+    marker.write_text(json.dumps(record))
+    assert "toy-vit.random here are not those" in refusal(
+        "train", *SHORT, "--data", shards, "--run", run, "--train.steps", 7
+    )
+
+
+def test_a_diverged_run_stops_and_saves_no_broken_weights(shards, tmp_path):
+    assert "diverged" in refusal("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.lr_g", 1e30)
+    assert all(
+        tensor.isfinite().all() for part in find_checkpoint(tmp_path).state().values() for tensor in part.values()
+    )
+
+
+def test_a_checkpoint_that_cannot_be_written_stops_the_run(shards, tmp_path, monkeypatch):
+    def write(path, data, real=storage.write):
+        if path.endswith("00000006/heads.safetensors"):
+            raise OSError(28, "No space left on device")
+        real(path, data)
+
+    monkeypatch.setattr(storage, "write", write)
+    assert "No space left" in refusal("train", *SHORT, "--data", shards, "--run", tmp_path)
+    assert find_checkpoint(tmp_path).step == 3
+
+
+def test_progress_shows_speed_and_time_left(shards, tmp_path, capsys):
+    tiger("train", *SHORT, "--data", shards, "--run", tmp_path)
+    shown = capsys.readouterr()
+    assert shown.out == ""
+    assert all(part in shown.err for part in ("6/6", "<00:00", "pictures/s"))

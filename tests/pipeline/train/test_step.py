@@ -1,0 +1,84 @@
+import copy
+
+import pytest
+import torch
+
+from tests import plain
+from tests.checks import assert_all_near, assert_near
+from tests.making import random_batch, randomised
+from tiger_gan.pipeline.pretrained import load_frozen
+from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.train.step import Gan
+
+CPU = torch.device("cpu")
+FLAGS = ["--train.crop=0.8", "--train.batch_size=8", "--train.group_size=4", "--train.ema_ramp=1"]
+FLAGS += ["--train.ema_half_life=20", "--heads.projection=true"]
+
+
+@pytest.fixture
+def fp64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+def make(*flags, device=CPU):
+    config = load_config("tiny", [*FLAGS, *flags])
+    frozen = load_frozen(config)
+    gan = Gan(config, frozen, device)
+    for network in (gan.generator, gan.ema, gan.discriminator):
+        randomised(network)
+    return config, frozen, gan
+
+
+def named(module):
+    return dict(module.named_parameters())
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_steps_equal_the_plain_algorithm(fp64, passes):
+    config, frozen, gan = make()
+    generator, discriminator = copy.deepcopy(gan.generator), copy.deepcopy(gan.discriminator)
+    adams = [
+        torch.optim.Adam(n.parameters(), rate, (0.0, 0.9)) for n, rate in ((generator, 1e-4), (discriminator, 4e-4))
+    ]
+    start, average = gan.state(), {name: p.detach().clone() for name, p in named(generator).items()}
+    for step, half_life in enumerate([8, 16, 20], start=1):
+        batch = random_batch(config, step, torch.float64)
+        metrics = gan.step(batch, step, passes)
+        loss_d, loss_g = plain.step(generator, discriminator, *adams, frozen, batch, config.train)
+        assert_near(metrics["loss/d"], loss_d, 1e-9)
+        assert_near(metrics["loss/g"], loss_g, 1e-9)
+        keep = 0.5 ** (8 / half_life)
+        average = {name: keep * average[name] + (1 - keep) * p.detach() for name, p in named(generator).items()}
+    state = gan.state()
+    for part, expected in {"generator": named(generator), "heads": named(discriminator), "ema": average}.items():
+        moved = [
+            {k: side[k] - start[part][k] for k in side if "score.bias" not in k} for side in (state[part], expected)
+        ]
+        assert_all_near(*moved, 1e-6)
+
+
+def first_gradients(*flags, device=CPU):
+    """With beta1 = 0, Adam's first moment is the last gradient."""
+    config, _, gan = make("--train.lr_d=1e-9", *flags, device=device)
+    gan.step(random_batch(config, 1).to(device), 1, 1)
+    state = gan.state()
+    moments = {**state["generator_adam"], **state["heads_adam"]}
+    return {name: value for name, value in moments.items() if name.endswith("exp_avg") and "score.bias" not in name}
+
+
+def test_bf16_follows_fp32():
+    fast, exact = first_gradients("--train.precision=bf16"), first_gradients()
+    assert all(value.dtype == torch.float32 for value in fast.values())
+    assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
+
+
+def test_compiled_equals_eager():
+    assert_all_near(first_gradients("--train.compile=true"), first_gradients(), 2e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_the_gpu_path_follows_the_cpu():
+    fast, exact = first_gradients(device=torch.device("cuda")), first_gradients()
+    assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
