@@ -84,7 +84,9 @@ def train_on_ray(loop: Callable[[Ranks], None], run: Run, placement: Placement) 
             num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker={"CPU": placement.cpus}
         ),
         run_config=ray.train.RunConfig(
-            name=uuid.uuid4().hex, storage_path=scratch.removeprefix("s3://"), storage_filesystem=remote
+            name=uuid.uuid4().hex, storage_path=scratch.removeprefix("s3://"), storage_filesystem=remote,
+            # Threads that spin while the evaluator has their partner's core make a CPU step three times slower.
+            worker_runtime_env={"env_vars": {"GOMP_SPINCOUNT": "10000"}},
         ),
     )
     try:
