@@ -25,7 +25,7 @@ train:
   ema_half_life: 550
   log_every: 5
 checkpoint:
-  every: 100
+  every: 150
 eval:
   dino:
     name: vit_small_patch14_dinov2.lvd142m

@@ -8,8 +8,9 @@ import torch
 
 from .config import Config
 from .data.loader import Batch
+from .errors import TigerError
 from .pretrained import load_frozen, tokenize
-from .train.ranks import best_device
+from .train.launcher import join_world, launched_rank
 from .train.step import Gan
 
 WARM_UP = 3
@@ -23,9 +24,11 @@ def bench(config: Config, steps: int) -> dict[str, Any]:
         key: t.model_copy(update={"name": f"{t.name.partition('.')[0]}.random"})
         for key, t in config.used_towers.items()
     }
-    device, count, size = best_device(), config.train.batch_size, config.model.size
-    on_gpu, passes = device.type == "cuda", config.train.passes(1)
-    gan = Gan(config, load_frozen(config.model_copy(update={"towers": towers})), device)
+    if launched_rank() is not None or (config.parallel.workers or 1) > 1:
+        raise TigerError("`tiger bench` times one device. Run it with no launcher and no parallel.workers.")
+    ranks, count, size = join_world(config), config.train.batch_size, config.model.size
+    device, on_gpu = ranks.device, ranks.device.type == "cuda"
+    gan = Gan(config, load_frozen(config.model_copy(update={"towers": towers})), ranks)
     pictures = torch.randint(256, (count, size, size, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
     crops = torch.tensor([config.train.crop, 0.0, 0.0]).repeat(count, 1)
     batch = Batch(pictures, tokenize([CAPTION] * count), torch.randn(count, config.model.noise_dim), crops, crops).to(
@@ -34,7 +37,7 @@ def bench(config: Config, steps: int) -> dict[str, Any]:
 
     def seconds_for(numbers: range) -> float:
         began = time.perf_counter()
-        losses = [gan.step(batch, number, passes)["grad_norm/g"] for number in numbers]
+        losses = [gan.step(batch, number)["grad_norm/g"] for number in numbers]
         float(losses[-1])  # waits for the device
         return time.perf_counter() - began
 
@@ -49,7 +52,8 @@ def bench(config: Config, steps: int) -> dict[str, Any]:
         "warm_up_seconds": round(warm_up, 1),
         "steps": steps,
         "batch_size": count,
-        "micro_batches": passes,
+        "backend": config.parallel.backend,
+        "micro_batches": gan.passes,
         "device": torch.cuda.get_device_name()
         if on_gpu
         else f"{platform.machine()} CPU, {torch.get_num_threads()} threads",

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from . import commands
 from .config import METRICS, MIN_SIZE
-from .errors import TigerError
+from .errors import Stopped, TigerError
 from .recipes import RECIPES
 
 SETTINGS = "Any setting can follow as --section.key VALUE, such as --train.steps 100 or --seed 1."
@@ -119,6 +119,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.work(args)
     except (TigerError, OSError) as error:
         sys.exit(f"tiger: {error}")
+    except Stopped as stop:
+        print(f"tiger: {stop}", file=sys.stderr)
+        sys.exit(Stopped.STATUS)
     except KeyboardInterrupt:
         print("\ntiger: Interrupted. The same command again goes on from what was saved.", file=sys.stderr)
         sys.exit(130)

@@ -50,9 +50,12 @@ def private_environment() -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
+        **loopback_collectives(),
     }
+
+
+def loopback_collectives() -> dict[str, str]:
+    return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def private_home(folder: Path) -> str:

@@ -139,11 +139,26 @@ class Train(Section):
 
 class Checkpoints(Section):
     every: PositiveInt = 5000
+    keep: Annotated[int, Field(ge=2)] | None = 5  # two, so that a damaged one has another behind it
 
 
 class Parallel(Section):
-    backend: Literal["ddp"] = "ddp"
+    backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
+    deepspeed_config: str | None = None
+    hybrid: bool = True
     workers: PositiveInt | None = None
+    min_workers: PositiveInt | None = None
+    restarts: int = Field(default=3, ge=0)
+    timeout: PositiveFloat = 1800
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.backend != "deepspeed" and (self.zero_stage or self.deepspeed_config):
+            raise ValueError(f"zero_stage and deepspeed_config need the backend deepspeed, not {self.backend}")
+        if self.workers and (self.min_workers or 0) > self.workers:
+            raise ValueError("min_workers should not be above workers")
+        return self
 
 
 class Eval(Section):

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..models.generator import Generator
 from ..models.towers import TextTower
 from . import chance
+from .config import Config
 from .errors import TigerError
 from .pretrained import check_identity, identity, load_network, text_tower, tokenize
 from .run import find_checkpoint
@@ -30,15 +31,17 @@ class Tiger:
     def load(cls, model: str | os.PathLike[str], device: str | torch.device | None = None) -> "Tiger":
         """The averaged (EMA) weights of a checkpoint, or of a run's newest. Uses a GPU if there is one."""
         checkpoint = find_checkpoint(model)
-        return cls.from_checkpoint(checkpoint, load_text(checkpoint), torch.device(device or best_device()))
+        text = load_text(checkpoint)
+        return cls.from_weights(
+            checkpoint.config, checkpoint.tensors("ema"), text, torch.device(device or best_device())
+        )
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, text: TextTower, device: torch.device) -> "Tiger":
+    def from_weights(cls, config: Config, weights: dict[str, Tensor], text: TextTower, device: torch.device) -> "Tiger":
         with torch.device("meta"):
-            generator = build_generator(checkpoint.config, text.dim, bf16=device.type == "cuda")
-        generator.load_state_dict(checkpoint.tensors("ema"), assign=True)
-        generator.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return cls(generator.requires_grad_(False), text.to(device))
+            generator = build_generator(config, text.dim, bf16=device.type == "cuda")
+        generator.load_state_dict(weights, assign=True)
+        return cls(generator.to(device).requires_grad_(False), text.to(device))
 
     def generate(self, prompts: str | Sequence[str], seed: int = 0, count: int = 1) -> list[Image.Image]:
         """`count` pictures for each prompt in turn, with the seeds `seed`, `seed + 1`, ...

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,24 +13,34 @@ from .config import MIN_SIZE, Config
 from .data import sharding
 from .data.shards import Shards, is_sharded
 from .data.sources import open_source
-from .errors import TigerError
-from .progress import Progress, repeating
-from .run import LogFollower, Run
+from .errors import Stopped, TigerError
+from .reporting import showing_notes, showing_progress
+from .run import Run
+from .stopping import stopping_on_term
+from .train.backends.zero_config import engine_config
+from .train.launcher import check_world, join_world, launched_rank, launched_size
+from .train.retention import set_aside_damaged
 
 log = logging.getLogger(__name__)
 GRID_PROMPTS = 12
 
 
 def train(config: Config, data: str, folder: str) -> None:
-    """In this process, or on Ray with `parallel.workers`."""
-    run, shards = Run(folder), Shards(data)
+    """In this process, as one rank of a launcher, or on Ray with `parallel.workers`."""
+    run, shards, rank = Run(folder), Shards(data), launched_rank()
+    on_ray = rank is None and (config.parallel.workers or 1) > 1
+    if not on_ray:
+        check_world(config)
+    if rank:  # rank 0 checks, claims and reports for all; if it refuses, the launcher ends the others
+        _train_here(config, shards, run, ())
+        return
     _check(config, run, shards.origin)
     _check_shards(config, run, shards)
     _check_names(config)
-    on_ray = (config.parallel.workers or 1) > 1
-    placement = _place(config) if on_ray else None
+    if on_ray:
+        _check_cluster(config)
     with _claimed(run, config):
-        _train(config, shards, run, config.tracking.prompts or _captions_of(shards), placement)
+        _train(config, shards, run, config.tracking.prompts or _captions_of(shards), on_ray)
     log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
 
 
@@ -52,7 +62,7 @@ def pretrain(
     captioned = (row.captions[0] for row in held_out.rows() if row.captions)
     prompts = config.tracking.prompts or list(islice(captioned, GRID_PROMPTS))
     _check_names(config, config.eval.dino.name, config.eval.clip.name)
-    placement = _place(config)
+    _check_cluster(config)
     from .evaluate.watch import start_evaluator
 
     with _claimed(run, config):
@@ -66,7 +76,7 @@ def pretrain(
         assert shards
         scoring = evaluator.follow.remote()
         scoring.future().add_done_callback(_warn_if_failed)
-        _train(config, shards, run, prompts, placement)
+        _train(config, shards, run, prompts, on_ray=True)
         log.info("Training is done. Waiting for the last scores.")
         series = cluster.get(scoring)
     results = [storage.read_json(run.score_path(series, step)) for step in run.numbers(f"scores/{series}")]
@@ -78,7 +88,9 @@ def pretrain(
 
 def _check(config: Config, run: Run, origin: str) -> None:
     cluster.check_lasting(run.root)
-    config.train.check_world_size(config.parallel.workers or 1)
+    config.train.check_world_size(size := config.parallel.workers or launched_size())
+    if config.parallel.backend == "deepspeed":
+        engine_config(config, size)
     run.check(config, origin=origin)
 
 
@@ -99,17 +111,20 @@ def _check_names(config: Config, *others: str) -> None:
         check_name(name)
 
 
-def _place(config: Config) -> Any:
+def _check_cluster(config: Config) -> None:
     cluster.connect()
     from .train.on_ray import place
 
-    return place(config)
+    place(config)
 
 
-def _claimed(run: Run, config: Config) -> AbstractContextManager[None]:
+@contextmanager
+def _claimed(run: Run, config: Config) -> Iterator[None]:
     from .tracking import tracked
 
-    return run.claimed(config, tracked)
+    with run.claimed(config, tracked), showing_notes(run):
+        set_aside_damaged(run)
+        yield
 
 
 def _captions_of(shards: Shards) -> list[str]:
@@ -117,39 +132,35 @@ def _captions_of(shards: Shards) -> list[str]:
     return [sample.captions[0] for sample in shards.read(numbers).values()]
 
 
-def _train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], placement: Any) -> None:
-    from .train import loop
-    from .train.ranks import Ranks, best_device
-
-    start = latest.step if (latest := run.latest()) else 0
-    if start == config.train.steps:
+def _train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], on_ray: bool) -> None:
+    start = run.latest_step() or 0
+    if start == config.train.steps and launched_rank() is None:  # a launcher's other ranks wait to be met
         log.info("%s has reached step %d already. Raise train.steps to go on.", run.root, start)
         return
-    where = f"{placement.workers} {'GPU' if placement.gpu else 'CPU'} worker(s)" if placement else best_device()
-    log.info("Training from step %d on %s samples, on %s.", start, f"{shards.samples:,}", where)
-    work = partial(loop.train, config, shards, run, prompts)
-    with _progress(run, config, start):
-        if placement:
-            from .train.on_ray import train_on_ray
-
-            train_on_ray(work, run, placement)
-        else:
-            work(Ranks(best_device()))
+    log.info("Training from step %d on %s samples, with %s.", start, f"{shards.samples:,}", config.parallel.backend)
+    with showing_progress(run, config, start):
+        (_train_on_ray if on_ray else _train_here)(config, shards, run, prompts)
+    if (step := run.latest_step()) != config.train.steps:
+        raise Stopped(f"Stopped as asked. The same command goes on from step {step}.")
 
 
-@contextmanager
-def _progress(run: Run, config: Config, start: int) -> Iterator[None]:
-    follower = LogFollower(run)
-    follower.new_records()
+def _train_here(config: Config, shards: Shards, run: Run, prompts: Sequence[str]) -> None:
+    from .train import loop
 
-    def show() -> None:
-        for record in follower.new_records()[-1:]:
-            speed = record["speed/pictures_per_second"]
-            note = f"{speed:,.0f} pictures/s, d {record['loss/d']:.2f}, g {record['loss/g']:.2f}"
-            bar.show(record["step"], speed / config.train.batch_size, note)
+    ranks = join_world(config)
+    if ranks.rank == 0:
+        log.info("Running on %s, in a world of %d.", ranks.device, ranks.size)
+    with stopping_on_term():
+        loop.train(config, shards, run, prompts, ranks)
+    ranks.leave()
 
-    with Progress("Training", "step", config.train.steps, start) as bar, repeating(show, 1, 10):
-        yield
+
+def _train_on_ray(config: Config, shards: Shards, run: Run, prompts: Sequence[str]) -> None:
+    from .train import loop
+    from .train.on_ray import train_on_ray
+
+    with stopping_on_term():
+        train_on_ray(partial(loop.train, config, shards, run, prompts), config, run)
 
 
 def _warn_if_failed(scoring: Any) -> None:

@@ -1,21 +1,20 @@
 """A run's folder. It is the record of the run: the progress bar, the evaluator and MLflow all follow it."""
 
-import fcntl
 import json
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from . import storage
+from . import lease, storage
 from .config import MAY_CHANGE, Config
-from .errors import TigerError
+from .errors import Damaged, Stopped, TigerError
 from .recipes import dump_config
 from .train.checkpoint import MARKER, Checkpoint
 
 FORMAT = 1
-LOCK = ".lock"
 
 
 class Run:
@@ -53,13 +52,24 @@ class Run:
     def has_checkpoint(self, step: int) -> bool:
         return storage.is_file(f"{self.checkpoint_path(step)}/{MARKER}")
 
+    def latest_step(self) -> int | None:
+        return next(filter(self.has_checkpoint, reversed(self.numbers("checkpoints"))), None)
+
     def latest(self) -> Checkpoint | None:
-        steps = (step for step in reversed(self.numbers("checkpoints")) if self.has_checkpoint(step))
-        return next((Checkpoint(self.checkpoint_path(step)) for step in steps), None)
+        """The newest checkpoint whose marker can be read."""
+        damaged = None
+        for step in filter(self.has_checkpoint, reversed(self.numbers("checkpoints"))):
+            try:
+                return Checkpoint(self.checkpoint_path(step))
+            except Damaged as error:
+                damaged = error
+        if damaged:
+            raise damaged
+        return None
 
     def check(self, config: Config, **data: str) -> None:
         """Refuses a folder that holds anything but this same run. `data` is what is known of the data so far."""
-        taken = storage.is_file(self.root) or set(storage.names(self.root)) - {LOCK}
+        taken = storage.is_file(self.root) or set(storage.names(self.root)) - {lease.NAME}
         if taken and not storage.is_file(self.marker):
             raise TigerError(f"{self.root} already holds something that is not a run. Name a new or empty folder.")
         if not (latest := self.latest()):
@@ -82,36 +92,38 @@ class Run:
         self, config: Config, follower: Callable[["Run", Config], AbstractContextManager[None]]
     ) -> Iterator[None]:
         """Holds the folder for one job, with a `follower` that lasts until the job's end is recorded."""
-        self.check(config)
-        with self._locked():
+        with lease.leased(self.root):
+            self.check(config)
             # Until there is a checkpoint, any config may have the folder, as a new run.
             facts = self.facts() if self.latest() else {"format": FORMAT, "id": uuid.uuid4().hex}
             storage.write_json(self.marker, {**facts, "status": "RUNNING"})
             storage.write(self.config_path, dump_config(config).encode())
+            self.ask_to_stop(False)
             with follower(self, config):
                 status = "FAILED"
                 try:
                     yield
                     status = "FINISHED"
-                except KeyboardInterrupt:
+                except (KeyboardInterrupt, Stopped):
                     status = "KILLED"
                     raise
                 finally:
-                    storage.write_json(self.marker, {**facts, "status": status})
+                    with suppress(OSError):  # a full disk must not hide why the job ended
+                        storage.write_json(self.marker, {**facts, "status": status})
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The lock dies with its process, so it never blocks a restart."""
-        if not storage.is_local(self.root):
-            yield
-            return
-        os.makedirs(self.root, exist_ok=True)
-        with open(f"{self.root}/{LOCK}", "a") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise TigerError(f"Another job is using {self.root}. End it first, or name a new folder.") from None
-            yield
+    def ask_to_stop(self, ask: bool = True) -> None:
+        """Reaches rank 0 wherever it runs."""
+        storage.write(f"{self.root}/stop", b"") if ask else storage.remove(f"{self.root}/stop")
+
+    def stop_is_asked(self) -> bool:
+        return storage.is_file(f"{self.root}/stop")
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, from any process. The job prints it, and MLflow shows it."""
+        storage.write(f"{self.root}/notes/{time.time_ns()}.txt", f"{text}\n".encode())
+
+    def read_note(self, number: int) -> str:
+        return storage.read_text(f"{self.root}/notes/{number}.txt").strip()
 
     def log(self, record: dict[str, float]) -> None:
         storage.append(self.metrics_path, json.dumps(record).encode() + b"\n")
@@ -129,10 +141,8 @@ class LogFollower:
         self.path, self.at, self.last = run.metrics_path, 0, b""
 
     def new_records(self) -> list[dict[str, Any]]:
-        if not storage.is_file(self.path):
-            return []
         start = self.at - len(self.last)
-        data = storage.read(self.path, start) if storage.filesystem(self.path).size(self.path) > start else b""
+        data = storage.read(self.path, start) if storage.size(self.path) > start else b""
         if not data.startswith(self.last):
             self.at, self.last = 0, b""
             return self.new_records()
@@ -147,7 +157,7 @@ def find_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     run = Run(os.fspath(model))
     if storage.is_file(f"{run.root}/{MARKER}"):
         return Checkpoint(run.root)
-    if latest := run.latest():
-        return latest
+    if (step := run.latest_step()) is not None:
+        return Checkpoint(run.checkpoint_path(step))
     what = "holds no complete checkpoint" if storage.exists(run.root) else "does not exist"
     raise TigerError(f"{run.root} {what}. Name a run, or a folder in its checkpoints/.")

@@ -3,16 +3,24 @@
 import json
 import os
 import shutil
+import tempfile
+import threading
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
 
 import fsspec
 
 from .errors import TigerError
 
+P = ParamSpec("P")
+T = TypeVar("T")
+OUTAGE_SECONDS = 600
+_answered = threading.Event()
 PARTIAL = ".partial"  # ends the name of a local file that is still being written
 
 
@@ -36,14 +44,59 @@ def filesystem(path: str) -> Any:
     return fsspec.filesystem("file" if is_local(path) else "s3", **options)
 
 
+def _patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+    """Tries again through an outage of S3, once it has answered at all: a wrong address fails at once."""
+
+    @wraps(operation)
+    def patiently(path: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if is_local(path):
+            return operation(path, *args, **kwargs)
+        from aiohttp import ClientError
+        from botocore.exceptions import BotoCoreError
+
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while True:
+            try:
+                result = operation(path, *args, **kwargs)
+            except (FileNotFoundError, PermissionError) as error:
+                raise type(error)(f"{path}: {error}") from None
+            except (OSError, BotoCoreError, ClientError) as error:
+                if not _answered.is_set() or time.monotonic() > deadline:
+                    raise OSError(
+                        f"{path} cannot be reached: {error}. Check the server and the AWS_ variables."
+                    ) from None
+                time.sleep(1)
+            else:
+                _answered.set()
+                return result
+
+    return patiently
+
+
+@_patient
+def _info(path: str) -> dict[str, Any]:
+    """fsspec's own `isfile` and `exists` take any error for "no", and a run would then start over."""
+    try:
+        return filesystem(path).info(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
 def exists(path: str) -> bool:
-    return filesystem(path).exists(path)
+    return bool(_info(path))
 
 
 def is_file(path: str) -> bool:
-    return filesystem(path).isfile(path)
+    info = _info(path)
+    return os.path.isfile(path) if info.get("islink") else info.get("type") == "file"
 
 
+def size(path: str) -> int:
+    """0 if there is no such file."""
+    return _info(path).get("size", 0)
+
+
+@_patient
 def names(folder: str) -> list[str]:
     """What is directly in `folder`, sorted, without unfinished files. Empty if there is no such folder."""
     try:
@@ -53,6 +106,7 @@ def names(folder: str) -> list[str]:
     return sorted(name for entry in entries if (name := entry.rpartition("/")[2]) and not name.endswith(PARTIAL))
 
 
+@_patient
 def sizes(folder: str) -> dict[str, int]:
     """Every file below `folder`, through links too, by its relative path. Hidden files and folders are left out."""
     if not is_local(folder):
@@ -74,18 +128,16 @@ def sizes(folder: str) -> dict[str, int]:
     return dict(sorted(walk(folder, "", frozenset())))
 
 
+@_patient
 def read(path: str, start: int | None = None, end: int | None = None) -> bytes:
     return filesystem(path).cat_file(path, start=start, end=end)
 
 
 def read_ranges(ranges: list[tuple[str, int, int]]) -> list[bytes]:
-    """Many (path, start, end) at once, which S3 serves concurrently."""
+    """Many (path, start, end) at once, which S3 serves concurrently. Any that fails is tried again by itself."""
     paths, starts, ends = map(list, zip(*ranges, strict=True))
     parts = filesystem(ranges[0][0]).cat_ranges(paths, starts, ends)
-    for part in parts:
-        if isinstance(part, Exception):
-            raise part
-    return parts
+    return [read(*asked) if isinstance(part, Exception) else part for asked, part in zip(ranges, parts, strict=True)]
 
 
 def read_text(path: str) -> str:
@@ -115,15 +167,11 @@ def read_versioned(path: str, newest: int) -> dict[str, Any]:
 @contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
     """A file that takes its name only if the block ends well."""
-    if not is_local(path):
-        upload = filesystem(path).open(path, "wb", autocommit=False)  # autocommit would publish half a file
-        try:
-            with upload:
-                yield upload
-        except BaseException:
-            upload.discard()
-            raise
-        upload.commit()
+    if not is_local(path):  # by way of the local disk, so that a broken upload can be repeated
+        with tempfile.NamedTemporaryFile(prefix="tiger-") as spool:
+            yield spool  # type: ignore[misc]
+            spool.flush()
+            _upload(path, spool.name)
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = Path(f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}")
@@ -133,13 +181,25 @@ def writing(path: str) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or path  # a full disk's error does not say which
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
+@_patient
+def _upload(path: str, local: str) -> None:
+    filesystem(path).put_file(local, path)
+
+
+@_patient
 def write(path: str, data: bytes) -> None:
-    with writing(path) as file:
-        file.write(data)
+    if is_local(path):
+        with writing(path) as file:
+            file.write(data)
+    else:
+        filesystem(path).pipe_file(path, data)
 
 
 def write_json(path: str, value: Any) -> None:
@@ -147,17 +207,25 @@ def write_json(path: str, value: Any) -> None:
 
 
 def append(path: str, data: bytes) -> None:
-    with filesystem(path).open(path, "ab") as file:
-        file.write(data)
+    if is_local(path):
+        with open(path, "ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    else:
+        write(path, read(path) + data)
 
 
+@_patient
 def remove(path: str) -> None:
     """A file, or a folder with all that is in it. (fsspec's `rm` would read brackets in a name as a pattern.)"""
-    if is_local(path) and os.path.isdir(path):
-        shutil.rmtree(path)
-    else:
+    if not is_local(path):
         for file in filesystem(path).find(path):
             filesystem(path).rm_file(file)
+    elif os.path.isdir(path):
+        shutil.rmtree(path)
+    else:
+        Path(path).unlink(missing_ok=True)
 
 
 def remove_partial(folder: str) -> None:

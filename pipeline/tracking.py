@@ -15,7 +15,7 @@ from urllib.parse import quote
 from PIL import Image
 
 from . import storage
-from .config import Config
+from .config import METRICS, Config
 from .progress import repeating
 from .run import LogFollower, Run
 
@@ -72,15 +72,15 @@ class Mirror:
         # After a failure, ask MLflow again what it has.
         sent, self._sent = self._sent or self._attach(), None
         status = self.run.facts()["status"]
-        records = [record for record in sent.follower.new_records() if record["step"] > sent.step]
-        points = [
-            point for r in records for point in _points(r, r["step"], r["time"]) if point.key not in ("step", "time")
-        ]
-        if records:
-            self.client.log_batch(sent.info.run_id, points)
-            sent.step = records[-1]["step"]
-            self.client.set_tag(sent.info.run_id, "tiger.sent_step", sent.step)
+        records = sent.follower.new_records()
+        self._send(
+            sent, [p for r in records for p in _points(r, r["step"], r["time"]) if p.key not in ("step", "time")]
+        )
         self._send_scores(sent)
+        if (notes := self.run.numbers("notes")[-20:]) != sent.notes:
+            text = "\n\n".join(f"    {self.run.read_note(number)}" for number in notes)  # indented, so not Markdown
+            self.client.set_tag(sent.info.run_id, "mlflow.note.content", text[:5000])
+            sent.notes = notes
         for step in self.run.numbers("samples"):
             if step > sent.grid:
                 grid = Image.open(BytesIO(storage.read(self.run.grid_path(step))))
@@ -107,17 +107,21 @@ class Mirror:
                 )
             self.behind = True
 
+    def _send(self, sent: "_Sent", points: list[Metric]) -> None:
+        """A step that is taken again after a crash is not drawn twice."""
+        if points := [point for point in points if (point.key, point.step) not in sent.points]:
+            self.client.log_batch(sent.info.run_id, points)
+            sent.points.update((point.key, point.step) for point in points)
+
     def _send_scores(self, sent: "_Sent") -> None:
         for series in self.run.numbers("scores"):
             prefix = "eval" if series == 1 else f"eval{series}"
             for step in self.run.numbers(f"scores/{series}"):
-                if (series, step) not in sent.scores:
+                if not any((f"{prefix}/{name}", step) in sent.points for name in METRICS):
                     result = storage.read_json(self.run.score_path(series, step))
-                    scores = {f"{prefix}/{name}": value for name, value in result["scores"].items()}
-                    # MLflow ignores a point that it has, time and all, so a second sending does no harm.
-                    self.client.log_batch(sent.info.run_id, _points(scores, step, result["time"]))
                     self.client.log_dict(sent.info.run_id, result, f"{prefix}/{step:08d}.json")
-                    sent.scores.add((series, step))
+                    scores = {f"{prefix}/{name}": value for name, value in result["scores"].items()}
+                    self._send(sent, _points(scores, step, result["time"]))
 
     def _attach(self) -> "_Sent":
         """Finds this run's MLflow run, or makes it."""
@@ -147,17 +151,17 @@ class Mirror:
             tags=[RunTag(f"resumed.{key}", value) for key, value in values.items() if had.get(key, value) != value],
         )
         client.log_text(tracked.info.run_id, storage.read_text(self.run.config_path), "config.yaml")
-        return _Sent(tracked, LogFollower(self.run))
+        histories = (client.get_metric_history(tracked.info.run_id, key) for key in tracked.data.metrics)
+        return _Sent(tracked, {(p.key, p.step) for history in histories for p in history}, LogFollower(self.run))
 
 
 class _Sent:
-    """How far MLflow has got. Steps that are replayed after a crash are not drawn twice."""
+    """What MLflow has."""
 
-    def __init__(self, tracked: Any, follower: LogFollower) -> None:
-        self.info, self.status, self.follower = tracked.info, tracked.info.status, follower
-        self.step = int(tracked.data.tags.get("tiger.sent_step", -1))
+    def __init__(self, tracked: Any, points: set[tuple[str, int]], follower: LogFollower) -> None:
+        self.info, self.status, self.points, self.follower = tracked.info, tracked.info.status, points, follower
         self.grid = int(tracked.data.tags.get("tiger.sent_grid", -1))
-        self.scores: set[tuple[int, int]] = set()
+        self.notes: list[int] = []
 
 
 def _points(values: dict[str, float], step: int, seconds: float) -> list[Metric]:

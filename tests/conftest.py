@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -39,3 +40,9 @@ def trained(shards, tmp_path_factory):
     run = tmp_path_factory.mktemp("trained") / "run"
     tiger("train", *SHORT, "--data", shards, "--run", run)
     return run
+
+
+@pytest.fixture
+def quick_compile(monkeypatch):
+    """Traces as on a GPU, but builds no C++, which takes minutes."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

@@ -16,6 +16,7 @@ from PIL import Image
 from tiger_gan.pipeline import cli
 from tiger_gan.pipeline.data.loader import Batch
 from tiger_gan.pipeline.pretrained import tokenize
+from tiger_gan.pipeline.train.networks import build_discriminator, build_generator
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -89,6 +90,12 @@ def randomised(module, seed=0):
         centre = 0.7 if "gain" in name or name.endswith("scale.2.bias") else 0
         parameter.data.copy_(centre + 0.7 * spread * torch.randn(parameter.shape, generator=chance))
     return module
+
+
+def random_state(config, frozen):
+    generator = randomised(build_generator(config, frozen.text.dim)).state_dict()
+    heads = randomised(build_discriminator(config, frozen)).state_dict()
+    return {"generator": generator, "ema": generator, "heads": heads, "generator_adam": {}, "heads_adam": {}}
 
 
 def tiger(*arguments):

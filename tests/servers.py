@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -80,12 +81,19 @@ class S3:
         names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
         command = ["weed", "server", f"-dir={self.folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=100", "-s3.port.iceberg=0"]
+        command += ["-volume.preStopSeconds=0"]
         command += [f"-{name}={port}" for name, port in zip(names, self.ports, strict=True)]
         log = self.folder / "weed.log"
-        process = self.stack.enter_context(
+        self.process = process = self.stack.enter_context(
             started(command, log, env={**os.environ, **self.environment}, cwd=self.folder)
         )
         wait_for_port(process, self.ports[0], log)
+
+    def restart(self):
+        """As a pre-empted server would: it gets TERM, and comes back on the same disk and ports."""
+        self.process.terminate()
+        self.process.wait(90)
+        self.start()
 
 
 @pytest.fixture(scope="session")
@@ -113,7 +121,10 @@ def ray_head(folder, cpus):
     gcs, dashboard, agent, client = free_ports(4)
     hub = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
     environment = {**os.environ, **cluster.private_environment(), "HOME": cluster.private_home(folder), "HF_HOME": hub}
+    environment["PYTHONUNBUFFERED"] = "1"
     environment |= {"PATH": f"{BIN}:{os.environ['PATH']}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+    # So that a lost node is noticed in seconds.
+    environment |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "4"}
     command = [BIN / "ray", "start", "--head", "--block", "--node-ip-address", "127.0.0.1", "--num-cpus", cpus]
     ports = ["--port", gcs, "--dashboard-port", dashboard, "--dashboard-agent-listen-port", agent]
     with started(
@@ -122,5 +133,30 @@ def ray_head(folder, cpus):
         wait_for_port(process, dashboard, folder / "ray.log")
         wait_for_port(process, agent, folder / "ray.log")
         yield environment, f"127.0.0.1:{gcs}"
-        process.terminate()
-        process.wait(60)
+
+
+# `ray start` refuses to add a node to a cluster that keeps to loopback.
+NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+settings = RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, dashboard_agent_listen_port=0)
+node = Node(settings, head=False)
+print("Ray runtime started")
+signal.pause()
+"""
+
+
+@contextmanager
+def ray_node(folder, environment, address):
+    log = folder / f"node-{uuid.uuid4().hex}.log"
+    with started([sys.executable, "-c", NODE, address], log, env=environment) as process:
+        wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process
+
+
+def need_root():
+    if os.geteuid():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("it takes root")

@@ -50,7 +50,7 @@ class Scorer:
 
     def score(self, checkpoint: Checkpoint) -> dict[str, Any]:
         self._text = self._text or load_text(checkpoint)
-        tiger = Tiger.from_checkpoint(checkpoint, self._text, self.device)
+        tiger = Tiger.from_weights(checkpoint.config, checkpoint.tensors("ema"), self._text, self.device)
         features: dict[str, list[Tensor]] = {metric: [] for metric in self.towers}
         with Progress(f"Scoring step {checkpoint.step}", "picture", len(self.captions)) as progress:
             for numbers in _batched(range(len(self.captions))):

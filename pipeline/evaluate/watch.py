@@ -9,6 +9,7 @@ from typing import Any
 from .. import storage
 from ..config import Config
 from ..data.sources.rows import Source
+from ..errors import Damaged
 from ..run import Run
 from ..train.checkpoint import Checkpoint
 from .scorer import Scorer
@@ -19,12 +20,24 @@ POLL_SECONDS = 1.0
 def watch(scorer: Scorer, run: Run, last_step: int) -> Iterator[dict[str, Any]]:
     """Scores the newest checkpoint first, and ends when all up to `last_step` are scored."""
     series = _series(run, scorer.protocol)
+    damaged: set[int] = set()
     while True:
         ended = run.has_checkpoint(last_step)
-        scored = set(run.numbers(f"scores/{series}"))
+        scored = damaged.union(run.numbers(f"scores/{series}"))
         if waiting := [step for step in run.numbers("checkpoints") if step not in scored and run.has_checkpoint(step)]:
-            result = scorer.score(Checkpoint(run.checkpoint_path(waiting[-1])))
-            storage.write_json(run.score_path(series, waiting[-1]), {**result, "time": time.time()})
+            step, claim = waiting[-1], f"{run.root}/scoring/{waiting[-1]:08d}.{series}"
+            storage.write(claim, b"")  # keeps the trainer from removing the checkpoint
+            try:
+                if not run.has_checkpoint(step):
+                    continue
+                result = scorer.score(Checkpoint(run.checkpoint_path(step)))
+                storage.write_json(run.score_path(series, step), {**result, "time": time.time()})
+            except Damaged as error:
+                run.note(f"Step {step} is not scored: {error}")
+                damaged.add(step)
+                continue
+            finally:
+                storage.remove(claim)
             yield result
         elif ended:
             return
@@ -66,7 +79,12 @@ class Evaluator:
 
 def start_evaluator(ray: Any, config: Config, source: Source, run: Run) -> Any:
     """Without `eval.gpus` it reserves nothing and shares a trainer's device: the trainers may hold all there is."""
-    options: dict[str, Any] = {"num_cpus": 0, "num_gpus": config.eval.gpus, "max_restarts": 3, "max_task_retries": 3}
+    options: dict[str, Any] = {
+        "num_cpus": 0,
+        "num_gpus": config.eval.gpus,
+        "max_restarts": 100,
+        "max_task_retries": 100,
+    }
     with_gpus = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
     if with_gpus and not config.eval.gpus:
         options["label_selector"] = {"ray.io/node-id": f"in({','.join(with_gpus)})"}

@@ -1,14 +1,15 @@
 """A checkpoint: named tensors in safetensors files, and a JSON marker that is written last."""
 
 import hashlib
+import json
 from typing import TYPE_CHECKING, Any
 
 from .. import storage
 from ..config import Config
-from ..errors import TigerError
+from ..errors import Damaged
 
 if TYPE_CHECKING:  # the command line reads markers before it has loaded torch
-    from .learner import Tensors
+    from .backends.learner import Tensors
 
 FORMAT = 1
 MARKER = "checkpoint.json"
@@ -29,6 +30,10 @@ def save_checkpoint(path: str, state: "dict[str, Tensors]", record: dict[str, An
 class Checkpoint:
     def __init__(self, path: str) -> None:
         self.path = path
+        try:
+            json.loads(storage.read(f"{path}/{MARKER}"))
+        except ValueError:
+            raise Damaged(f"{path}/{MARKER}") from None
         self.record = storage.read_versioned(f"{path}/{MARKER}", FORMAT)
         self.step: int = self.record["step"]
         self.config = Config.model_validate(self.record["config"])
@@ -36,11 +41,18 @@ class Checkpoint:
     def tensors(self, part: str) -> "Tensors":
         from safetensors.torch import load
 
+        return load(self._read(part))
+
+    def verify(self) -> None:
+        for part in self.record["sha256"]:
+            self._read(part)
+
+    def _read(self, part: str) -> bytes:
         path = f"{self.path}/{part}.safetensors"
         data = storage.read(path) if storage.is_file(path) else b""
         if hashlib.sha256(data).hexdigest() != self.record["sha256"][part]:
-            raise TigerError(f"{path} is missing or damaged. Remove {self.path} to use the checkpoint before it.")
-        return load(data)
+            raise Damaged(path)
+        return data
 
     def state(self) -> "dict[str, Tensors]":
         return {part: self.tensors(part) for part in self.record["sha256"]}

@@ -1,8 +1,9 @@
 """The training loop, the same for one process and for every rank of many."""
 
-import math
 import time
 from collections.abc import Sequence
+
+import torch
 
 from .. import cluster
 from ..config import Config
@@ -11,61 +12,90 @@ from ..data.shards import Shards
 from ..errors import TigerError
 from ..pretrained import check_identity, load_frozen
 from ..run import Run
-from .learner import Tensors
+from .backends.learner import Tensors
+from .guard import Guard
 from .ranks import Ranks
 from .recorder import Recorder
 from .step import Gan
 
+STREAK = 10  # skipped steps in a row that end a run
+
 
 def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: Ranks) -> None:
-    """Trains from the run's newest checkpoint to `train.steps`. `prompts` are for the sample grids."""
+    """Trains from the run's newest checkpoint to `train.steps`, or until it is asked to stop, and saves."""
     cluster.check_shared(run.marker)
-    frozen, latest = load_frozen(config), run.latest()
-    for name, recorded in latest.record["towers"].items() if latest else ():
-        check_identity(frozen.identities[name], recorded)
-    start, steps = latest.step if latest else 0, config.train.steps
-    gan = Gan(config, frozen, ranks.device, latest.state() if latest else None)
-    passes = config.train.passes(ranks.size)
-    loader = batches(shards, config, start, ranks.rank, ranks.size, pin=ranks.device.type == "cuda")
+    with Guard(run, ranks, config.parallel.timeout) as guard:
+        with ranks.one_per_node_first():
+            frozen = load_frozen(config)
+        # Rank 0 chooses: on a network disk, the others may not yet see what it sees.
+        latest = ranks.gather(run.latest() if ranks.rank == 0 else None)[0]
+        for name, recorded in latest.record["towers"].items() if latest else ():
+            check_identity(frozen.identities[name], recorded)
+        start, steps = latest.step if latest else 0, config.train.steps
+        gan = Gan(config, frozen, ranks, latest.state() if latest else None)
+        loader = batches(shards, config, start, ranks.rank, ranks.size, pin=ranks.device.type == "cuda")
 
-    with Recorder(run, config, shards, frozen, prompts, start, writes=ranks.rank == 0) as recorder:
-        if not latest:
-            recorder.checkpoint(gan, 0)
-        meter = Meter(config.train.batch_size)
-        for step in range(start + 1, steps + 1):
-            asked = time.perf_counter()
-            batch = next(loader)
-            meter.waited += time.perf_counter() - asked
-            meter.add(gan.step(batch.to(ranks.device), step, passes))
-            saving = step % config.checkpoint.every == 0 or step == steps
-            if saving or step % config.train.log_every == 0:
-                recorder.log(meter.read(step, ranks))
-                meter = Meter(config.train.batch_size)
-            if saving:
-                recorder.checkpoint(gan, step)
+        with Recorder(run, config, shards, frozen, prompts, start, ranks) as recorder:
+            if not latest:
+                recorder.checkpoint(gan.state(), 0)
+            meter, due = Meter(config.train.batch_size, ranks), False
+            for step in range(start + 1, steps + 1):
+                asked = time.perf_counter()
+                batch = next(loader)
+                meter.waited += time.perf_counter() - asked
+                meter.add(gan.step(batch.to(ranks.device), step))
+                ending = guard.should_stop(step) or step == steps
+                due = due or ending or step % config.checkpoint.every == 0
+                if due or step % config.train.log_every == 0:
+                    recorder.log(meter.read(step))
+                    _check_streak(streak := int(meter.streak), step, limit=2 if step == steps else STREAK)
+                    # Weights that are giving NaN may never recover, so a checkpoint waits for a good step.
+                    if due and (not streak or step == steps):
+                        recorder.checkpoint(gan.state(), step)
+                        due = False
+                if ending:
+                    break
+        ranks.any()  # a launcher ends all the ranks when one exits, so none leaves before the checkpoint is whole
+
+
+def _check_streak(streak: int, step: int, limit: int) -> None:
+    if streak >= limit:
+        raise TigerError(
+            f"Training diverged: the {streak} steps up to step {step} had gradients that are not finite. "
+            "The checkpoints are from before that. Start a new run with lower train.lr_g and train.lr_d."
+        )
 
 
 class Meter:
-    """Sums metrics on the device, so that only a logged step waits for it."""
+    """Sums metrics on the device, so that only a logged step waits for it. Skipped steps are counted apart."""
 
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size, self.began, self.steps, self.waited = batch_size, time.perf_counter(), 0, 0.0
-        self.sums: Tensors = {}
+    def __init__(self, batch_size: int, ranks: Ranks) -> None:
+        self.batch_size, self.ranks = batch_size, ranks
+        self.streak = torch.zeros((), device=ranks.device)
+        self.names: list[str] = []
+        self.total = torch.zeros(())
+        self._restart()
+
+    def _restart(self) -> None:
+        self.began, self.steps, self.waited = time.perf_counter(), 0, 0.0
 
     def add(self, metrics: Tensors) -> None:
-        self.sums = {name: self.sums.get(name, 0) + value for name, value in metrics.items()}
+        taken = metrics["grad_norm/g"].isfinite()
+        values = torch.stack([*metrics.values(), torch.ones_like(self.streak)]).where(taken, 0)
+        self.total = values + self.total if self.steps else values
+        self.names, self.streak = [*metrics, "taken"], (self.streak + 1) * ~taken
         self.steps += 1
 
-    def read(self, step: int, ranks: Ranks) -> dict[str, float]:
-        means = {name: total / self.steps for name, total in ranks.mean(self.sums).items()}
-        if broken := [name for name, value in means.items() if not math.isfinite(value)]:
-            raise TigerError(
-                f"Training diverged: {broken[0]} is not finite at step {step}. The checkpoints before it are intact. "
-                "Start a new run with lower train.lr_g and train.lr_d."
-            )
-        seconds = time.perf_counter() - self.began
-        speed = {
+    def read(self, step: int) -> dict[str, float]:
+        sums = dict(zip(self.names, self.ranks.mean(self.total), strict=True))
+        taken, seconds = round(sums.pop("taken")), time.perf_counter() - self.began
+        record = {
+            "step": step,
+            "time": time.time(),
+            **{name: total / taken for name, total in sums.items() if taken},
+            "skipped_steps": self.steps - taken,
             "speed/pictures_per_second": self.steps * self.batch_size / seconds,
             "speed/data_wait": self.waited / seconds,
         }
-        return {"step": step, "time": time.time(), **means, **speed}
+        self._restart()
+        return record

@@ -1,9 +1,12 @@
-"""Runs the loop on Ray Train's workers."""
+"""Runs the loop on Ray Train's workers, and starts them again when they fail or the cluster changes."""
 
 import ipaddress
+import logging
 import tempfile
+import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import ray.train
@@ -13,12 +16,18 @@ from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from .. import storage
 from ..config import Config
 from ..errors import TigerError
+from ..progress import repeating
 from ..run import Run
-from .ranks import Ranks
+from ..stopping import stop_is_wanted
+from .ranks import GRACE_SECONDS, Ranks
+from .retention import set_aside_damaged
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,27 +37,57 @@ class Placement:
     cpus: int  # for each worker
 
 
-def place(config: Config) -> Placement:
-    """Fits the workers to the cluster as it is. Ray itself would wait for ever for what it does not have."""
+def place(config: Config, gpu: bool | None = None) -> Placement:
+    """The most workers that are allowed and fit the cluster now. Ray would wait for ever for what it does not have."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    if config.eval.gpus and config.eval.gpus >= gpus:
+    cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
+    gpu = any(gpus) if gpu is None else gpu
+    if config.eval.gpus > sum(gpus):
+        raise TigerError("eval.gpus is 1, and the cluster has no GPU. Set it to 0.")
+    room = sum(map(min, cpus, gpus)) - config.eval.gpus if gpu else sum(cpus)
+    most = config.parallel.workers or (config.train.groups if gpu else config.parallel.min_workers or 1)
+    least = config.parallel.min_workers or config.parallel.workers or 1
+    if not (fitting := [size for size in config.train.world_sizes if least <= size <= min(most, room)]):
         raise TigerError(
-            f"eval.gpus is {config.eval.gpus}, which leaves none of the cluster's {gpus} GPUs to train on. Set it to 0."
+            f"The run needs {least} worker(s) or more, and the cluster has {room} {'GPUs' if gpu else 'CPUs'} for "
+            "them. Lower parallel.workers, or add nodes. "
+            f"The batch can be shared by {', '.join(map(str, config.train.world_sizes))}."
         )
-    cpus = [int(node.get("CPU", 0)) for node in nodes]
-    room, kind = (gpus - config.eval.gpus, "GPUs") if gpus else (sum(cpus), "CPUs")
-    fitting = [size for size in config.train.world_sizes if size <= room]
-    workers = config.parallel.workers or (max(fitting) if gpus else 1)
-    if workers > room:
-        raise TigerError(
-            f"{workers} workers need as many {kind}, and the cluster has {room} for them. Lower parallel.workers."
-        )
-    if gpus:
-        return Placement(workers, gpu=True, cpus=1)
-    return Placement(
-        workers, gpu=False, cpus=max(n for n in range(1, max(cpus) + 1) if sum(c // n for c in cpus) >= workers)
-    )
+    each = 1 if gpu else max(n for n in range(1, max(cpus) + 1) if sum(c // n for c in cpus) >= fitting[-1])
+    return Placement(fitting[-1], gpu, each)
+
+
+def train_on_ray(loop: Callable[[Ranks], None], config: Config, run: Run) -> None:
+    """Until the run is finished or asked to stop. Every try resumes from the newest checkpoint."""
+    placement, failures = place(config), 0
+    while True:
+        before = run.latest_step()
+        log.info("Starting %d %s worker(s).", placement.workers, "GPU" if placement.gpu else "CPU")
+        try:
+            _try(loop, config, run, placement)
+        except ray.train.TrainingFailedError as error:
+            failures = failures + 1 if run.latest_step() == before else 1
+            if failures > config.parallel.restarts:
+                raise TigerError(
+                    f"Training failed {failures} time(s) with no new checkpoint. The last time:\n{error}"
+                ) from None
+            run.note(f"Training failed, and restarts from its newest checkpoint: {str(error).strip().splitlines()[-1]}")
+            set_aside_damaged(run)
+        if run.latest_step() == config.train.steps or stop_is_wanted():
+            return
+        placement = _wait_for_room(config, placement.gpu)
+
+
+def _wait_for_room(config: Config, gpu: bool) -> Placement:
+    """A lost node may be replaced, so this waits as long as for a hung rank."""
+    deadline = time.monotonic() + config.parallel.timeout
+    while True:
+        try:
+            return place(config, gpu)
+        except TigerError:
+            if time.monotonic() > deadline or stop_is_wanted():
+                raise
+            time.sleep(2)
 
 
 class _NoGroup(Backend):
@@ -63,40 +102,56 @@ class _FileRendezvous(TorchConfig):
         return _NoGroup
 
 
-def train_on_ray(loop: Callable[[Ranks], None], run: Run, placement: Placement) -> None:
-    private = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+def _try(loop: Callable[[Ranks], None], config: Config, run: Run, placement: Placement) -> None:
+    private, timeout = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback, config.parallel.timeout
 
     def work() -> None:
         context = ray.train.get_context()
-        ranks = Ranks(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size())
+        world = context.get_world_rank(), context.get_world_size()
+        ranks = Ranks(ray.train.torch.get_device(), *world, context.get_local_rank(), context.get_local_world_size())
         with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
-            if private:
-                ranks.join(dist.FileStore(broadcast_from_rank_zero(f"{folder}/store"), ranks.size))
+            ranks.join(
+                timeout, dist.FileStore(broadcast_from_rank_zero(f"{folder}/store"), ranks.size) if private else None
+            )
             loop(ranks)
+
+    def pass_on_a_stop() -> None:
+        """The user's, or our own when more workers would fit."""
+        with suppress(TigerError, OSError):
+            if stop_is_wanted() or place(config, placement.gpu).workers > placement.workers:
+                run.ask_to_stop()
 
     # Ray Train needs a folder that all nodes see. Checkpoints are ours, so nothing in it is kept.
     scratch = f"{run.root}/ray"
-    remote = None if storage.is_local(scratch) else PyFileSystem(FSSpecHandler(storage.filesystem(scratch)))
     trainer = TorchTrainer(
         work,
-        torch_config=_FileRendezvous() if private else TorchConfig(),
-        scaling_config=ray.train.ScalingConfig(
+        torch_config=_FileRendezvous() if private else TorchConfig(timeout_s=int(timeout + GRACE_SECONDS)),
+        scaling_config=ScalingConfig(
             num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker={"CPU": placement.cpus}
         ),
-        run_config=ray.train.RunConfig(
-            name=uuid.uuid4().hex, storage_path=scratch.removeprefix("s3://"), storage_filesystem=remote,
+        run_config=RunConfig(  # type: ignore[arg-type]
+            name=uuid.uuid4().hex,
+            storage_path=scratch.removeprefix("s3://"),
+            storage_filesystem=None
+            if storage.is_local(scratch)
+            else PyFileSystem(FSSpecHandler(storage.filesystem(scratch))),
+            # Ray's own retries would keep a size that may no longer fit.
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
             # Threads that spin while the evaluator has their partner's core make a CPU step three times slower.
             worker_runtime_env={"env_vars": {"GOMP_SPINCOUNT": "10000"}},
         ),
     )
+    run.ask_to_stop(False)
     try:
-        trainer.fit()
+        with repeating(pass_on_a_stop, 1, patience=10):
+            trainer.fit()
     except ray.train.WorkerGroupError as error:
         for cause in error.worker_failures.values():
-            if isinstance(cause := getattr(cause, "_base_exc", cause), TigerError | OSError):
+            if isinstance(cause := getattr(cause, "_base_exc", cause), TigerError):  # which no restart would mend
                 raise cause from None
         raise
     except SystemExit:  # Ray Train answers Ctrl-C by exiting with 0, as if the run had ended well
         raise KeyboardInterrupt from None
     finally:
+        run.ask_to_stop(False)
         storage.remove(scratch)

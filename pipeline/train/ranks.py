@@ -1,32 +1,69 @@
 """This process's place among the workers, and the little that they tell each other outside the gradients."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from .learner import Tensors
+T = TypeVar("T")
+GRACE_SECONDS = 60  # so that our watchdog, which says more, fires before torch's timeout
 
 
 def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     device: torch.device
     rank: int = 0
     size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    _side: Any = None  # a CPU group, so that agreeing never waits for a GPU
 
-    def join(self, store: dist.Store | None = None) -> None:
-        """Meets the other ranks, through `store` or else where the launcher's variables say."""
-        on_gpu = self.device.type == "cuda"
+    def join(self, timeout: float, store: dist.Store | None = None) -> None:
+        """Meets the other ranks: through `store`, as Ray Train arranged, or where the launcher's variables say."""
+        on_gpu, limit = self.device.type == "cuda", timedelta(seconds=timeout + GRACE_SECONDS)
         if on_gpu:
             torch.cuda.set_device(self.device)
-        dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=self.rank, world_size=self.size)
+        if not dist.is_initialized():
+            backend = "nccl" if on_gpu else "gloo"
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=limit)
+        self._side = dist.new_group(backend="gloo", timeout=limit)
 
-    def mean(self, values: Tensors) -> dict[str, float]:
-        stacked = torch.stack(list(values.values()))
+    def leave(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def mean(self, values: Tensor) -> list[float]:
         if self.size > 1:
-            dist.all_reduce(stacked)
-        return dict(zip(values, (stacked / self.size).tolist(), strict=True))
+            dist.all_reduce(values)
+        return (values / self.size).tolist()
+
+    def any(self, wish: bool = False) -> bool:
+        """Waits for all the ranks, and says whether any of them has the wish."""
+        count = torch.tensor(int(wish))
+        if self.size > 1:
+            dist.all_reduce(count, group=self._side)
+        return bool(count)
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._side)
+        return values
+
+    @contextmanager
+    def one_per_node_first(self) -> Iterator[None]:
+        """For downloads, which the node's other ranks then find in its cache."""
+        if self.local_rank:
+            self.any()
+        yield
+        if not self.local_rank:
+            self.any()

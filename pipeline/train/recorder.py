@@ -15,18 +15,21 @@ from ..drawing import Tiger
 from ..grid import PER_PROMPT, captioned_grid
 from ..pretrained import Frozen
 from ..run import Run
+from .backends.learner import Tensors
 from .checkpoint import save_checkpoint
-from .learner import Tensors
-from .step import Gan
+from .ranks import Ranks
+from .retention import prune
+
+COLLAPSED = 1.0  # of 255: pictures whose pixels spread less than this are the same picture
 
 
 class Recorder:
-    """Every rank calls it, and the one that `writes` does the writing. A failed write stops the run."""
+    """Every rank calls it, and rank 0 does the writing. A failed write stops the run."""
 
     def __init__(
-        self, run: Run, config: Config, shards: Shards, frozen: Frozen, prompts: Sequence[str], start: int, writes: bool
+        self, run: Run, config: Config, shards: Shards, frozen: Frozen, prompts: Sequence[str], start: int, ranks: Ranks
     ) -> None:
-        self.run, self.prompts, self.writes = run, prompts, writes
+        self.run, self.config, self.prompts, self.text, self.ranks = run, config, prompts, frozen.text, ranks
         self.record = {
             "config": config.model_dump(mode="json"),
             "towers": frozen.identities,
@@ -46,23 +49,35 @@ class Recorder:
     def log(self, record: dict[str, float]) -> None:
         self._later(self.run.log, record)
 
-    def checkpoint(self, gan: Gan, step: int) -> None:
-        if self.writes:
-            self._wait()  # so that at most one copy of the state is held
-            pictures = Tiger(gan.ema, gan.text).pixels(self.prompts, seed=0, count=PER_PROMPT)
-            self._later(self._save, gan.state(), list(pictures), step)
+    def checkpoint(self, state: dict[str, Tensors], step: int) -> None:
+        if self.ranks.rank == 0:
+            self._wait()  # so that copies of the state cannot pile up
+            tiger = Tiger.from_weights(self.config, state["ema"], self.text, self.ranks.device)
+            self._later(self._save, state, list(tiger.pixels(self.prompts, seed=0, count=PER_PROMPT)), step)
 
     def _save(self, state: dict[str, Tensors], pictures: list[np.ndarray], step: int) -> None:
         png = io.BytesIO()
         captioned_grid(self.prompts, pictures).save(png, "PNG")
         storage.write(self.run.grid_path(step), png.getvalue())
         save_checkpoint(self.run.checkpoint_path(step), state, {"step": step, **self.record})
+        if step and np.std(pictures, axis=0, dtype=np.float32).mean() < COLLAPSED:
+            self.run.note(
+                f"The generator has collapsed: at step {step} it draws one picture for all captions and noise."
+            )
+        prune(self.run, self.config.checkpoint.keep)
 
     def _later(self, work: Callable[..., None], *arguments: Any) -> None:
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
-        if self.writes:
-            self._pending.append(self._pool.submit(work, *arguments))
+        if self.ranks.rank == 0:
+            self._pending.append(self._pool.submit(self._in_turn, list(self._pending)[-1:], work, arguments))
+
+    @staticmethod
+    def _in_turn(before: list[Future[None]], work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        """Nothing is written after a failure: a checkpoint vouches for all the metrics before it."""
+        while before:
+            before.pop().result()
+        work(*arguments)
 
     def _wait(self) -> None:
         while self._pending:

@@ -1,7 +1,7 @@
 """One training step: the discriminator, then the generator against the stepped discriminator, then the EMA."""
 
-import copy
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,89 +11,92 @@ from ...models.towers import Features
 from ..config import Config
 from ..data.loader import Batch
 from ..pretrained import Frozen
-from .learner import Learner, Tensors
+from .backends.choice import make_learners
+from .backends.learner import Tensors
 from .networks import build_discriminator, build_generator
+from .ranks import Ranks
 
 
 class Gan:
     """All that a run trains. `state` is a checkpoint's tensors, to start from."""
 
-    def __init__(
-        self, config: Config, frozen: Frozen, device: torch.device, state: dict[str, Tensors] | None = None
-    ) -> None:
+    def __init__(self, config: Config, frozen: Frozen, ranks: Ranks, state: dict[str, Tensors] | None = None) -> None:
         self.train = train = config.train
-        on_gpu = device.type == "cuda"
+        self.ranks, self.passes, on_gpu = ranks, train.passes(ranks.size), ranks.device.type == "cuda"
         bf16 = train.precision == "bf16" or (train.precision == "auto" and on_gpu)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # the same on every rank, since FSDP broadcasts nothing
             torch.default_generator.manual_seed(config.seed)
-            self.generator = build_generator(config, frozen.text.dim, bf16)
-            self.discriminator = build_discriminator(config, frozen, bf16)
-        self.ema = copy.deepcopy(self.generator).requires_grad_(False)
-        for name, network in (("generator", self.generator), ("heads", self.discriminator), ("ema", self.ema)):
-            if state:
-                network.load_state_dict(state[name])
-            network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.text = frozen.text.to(device, torch.bfloat16 if bf16 else None)
-        self.towers = frozen.towers.to(device, torch.bfloat16 if bf16 else None)
-        self.score = self.discriminator.score
+            generator = build_generator(config, frozen.text.dim, bf16)
+            discriminator = build_discriminator(config, frozen, bf16)
+        if state:
+            generator.load_state_dict(state["generator"])
+            discriminator.load_state_dict(state["heads"])
+        self.text = frozen.text.to(ranks.device, torch.bfloat16 if bf16 else None)
+        self.towers = frozen.towers.to(ranks.device, torch.bfloat16 if bf16 else None)
+        self.score: Any = discriminator.score
         if on_gpu:
             torch.backends.cudnn.benchmark = True
         if on_gpu if train.compile is None else train.compile:
-            for module in (self.generator, self.towers, self.discriminator):
-                module.compile(dynamic=False, fullgraph=True)
+            torch._dynamo.config.optimize_ddp = False  # it cuts graphs at DDP's buckets, even within the penalty
+            for module in (generator, self.towers, discriminator):  # `forward` alone: back ends' hooks stay outside
+                module.forward = torch.compile(module.forward, dynamic=False, fullgraph=True)  # type: ignore[method-assign]
             self.score = torch.compile(self.score, dynamic=False, fullgraph=True)
-        self.g, self.d = Learner(self.generator, train.lr_g), Learner(self.discriminator, train.lr_d)
-        if state:
-            self.g.load_adam_state(state["generator_adam"])
-            self.d.load_adam_state(state["heads_adam"])
+        self.g, self.d = make_learners(generator.to(ranks.device), discriminator.to(ranks.device), config, ranks)
+        self.ema = {
+            name: self.g.piece(name, state["ema"][name]) if state else piece.clone()
+            for name, piece in self.g.pieces().items()
+        }
+        for learner, part in ((self.g, "generator_adam"), (self.d, "heads_adam")):
+            if state and state[part]:
+                learner.load_adam_state(state[part])
 
     def state(self) -> dict[str, Tensors]:
-        """A copy on the CPU, which training goes on without."""
-        live = {
-            "generator": self.g.weights(),
-            "ema": self.ema.state_dict(),
-            "heads": self.d.weights(),
-            "generator_adam": self.g.adam_state(),
-            "heads_adam": self.d.adam_state(),
-        }
-        return {
-            part: {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
-            for part, tensors in live.items()
-        }
+        """Whole tensors, whatever the back end. All ranks call it together, and rank 0 gets a copy on the CPU."""
+        state = {"generator_adam": self.g.adam_state(), "heads_adam": self.d.adam_state()}
+        for part, learner, pieces in (
+            ("generator", self.g, self.g.pieces()),
+            ("ema", self.g, self.ema),
+            ("heads", self.d, self.d.pieces()),
+        ):
+            state[part] = {name: learner.whole(name, piece) for name, piece in pieces.items()}
+        if self.ranks.rank:
+            return {}
+        return {part: {name: t.to("cpu", copy=True) for name, t in tensors.items()} for part, tensors in state.items()}
 
-    def step(self, batch: Batch, step: int, passes: int) -> Tensors:
-        """Takes step number `step`, counted from 1, in `passes` micro-batches. Returns this rank's metrics."""
+    def step(self, batch: Batch, step: int) -> Tensors:
+        """Takes step number `step`, counted from 1, and returns this rank's metrics.
+
+        A network whose gradient is not finite is left as it was, and `grad_norm/g` is then not finite.
+        """
+        passes = self.passes
         micro = [Batch(*tensors) for tensors in zip(*(tensor.chunk(passes) for tensor in batch), strict=True)]
         sentences = [self.text(part.tokens).to(part.noise.dtype) for part in micro]
         metrics: Tensors = defaultdict(lambda: batch.noise.new_zeros(()))
 
-        for i, (part, sentence) in enumerate(zip(micro, sentences, strict=True)):
+        for i, (part, sentence) in enumerate(zip(micro, sentences, strict=True), start=1):
             # With one pass, these pictures and features serve both updates. With more, keeping all their graphs
             # would undo the saving in memory, so they are drawn again below.
             drawn = self._draw(part, sentence, last=True, to_learn=passes == 1)
             real, _ = self.towers(part.pictures.to(sentence.dtype) / 127.5 - 1, self._crops(part.real_crops), False)
             fake = {name: [level.detach() for level in maps] for name, maps in drawn[0].items()}
             wrong = sentence.unflatten(0, (-1, self.train.group_size)).roll(1, dims=1).flatten(0, 1)
-            loss, report = self.d.forward(real, fake, sentence, wrong, last=i == passes - 1)
-            (loss / passes).backward()
+            loss, report = self.d.forward(real, fake, sentence, wrong, last=i == passes)
+            self.d.backward(loss / passes, last=i == passes)
             for name, value in {"loss/d": loss.detach(), **report}.items():
                 metrics[name] += value / passes
         metrics["grad_norm/d"] = self.d.step()
 
-        self.discriminator.requires_grad_(False)  # or this backward pass would leave gradients in it
-        for i, (part, sentence) in enumerate(zip(micro, sentences, strict=True)):
-            fake, embedding = drawn if passes == 1 else self._draw(part, sentence, last=i == passes - 1, to_learn=True)
-            cosine = clip_cosine(embedding, sentence)
-            loss = generator_loss(self.score(fake, sentence), cosine, self.train.clip_weight)
-            (loss / passes).backward()
-            metrics["loss/g"] += loss.detach() / passes
-            metrics["loss/clip_cosine"] += cosine.detach() / passes
-        self.discriminator.requires_grad_(True)
+        share = (1 + 0 * metrics["grad_norm/d"]) / passes  # NaN if that update was skipped, so that this one is too
+        with self.d.frozen():
+            for i, (part, sentence) in enumerate(zip(micro, sentences, strict=True), start=1):
+                fake, embedding = drawn if passes == 1 else self._draw(part, sentence, last=i == passes, to_learn=True)
+                cosine = clip_cosine(embedding, sentence)
+                loss = generator_loss(self.score(fake, sentence), cosine, self.train.clip_weight)
+                self.g.backward(loss * share, last=i == passes)
+                metrics["loss/g"] += loss.detach() / passes
+                metrics["loss/clip_cosine"] += cosine.detach() / passes
         metrics["grad_norm/g"] = self.g.step()
-
-        half_life = min(self.train.ema_half_life, self.train.ema_ramp * step * self.train.batch_size)  # in pictures
-        share = 1 - 0.5 ** (self.train.batch_size / half_life)
-        torch._foreach_lerp_(list(self.ema.parameters()), list(self.g.weights().values()), share)
+        self._average(step, taken=metrics["grad_norm/g"].isfinite())
         return dict(metrics)
 
     def _draw(self, batch: Batch, sentence: Tensor, last: bool, to_learn: bool) -> tuple[Features, Tensor]:
@@ -104,3 +107,10 @@ class Gan:
 
     def _crops(self, crops: Tensor) -> Tensor | None:
         return crops if self.train.crop < 1 else None
+
+    def _average(self, step: int, taken: Tensor) -> None:
+        half_life = min(self.train.ema_half_life, self.train.ema_ramp * step * self.train.batch_size)  # in pictures
+        ema = list(self.ema.values())
+        moves = torch._foreach_sub(list(self.g.pieces().values()), ema)
+        torch._foreach_mul_(moves, taken.to(ema[0].dtype) * (1 - 0.5 ** (self.train.batch_size / half_life)))
+        torch._foreach_add_(ema, moves)

@@ -11,10 +11,11 @@ def test_a_submitted_job_shards_trains_on_two_workers_scores_and_fills_mlflow(tm
     )
     coco, run = coco_folder(tmp_path / "coco", "val2014", range(100, 110)), tmp_path / "run"
     flags = [*SHORT, "--source", tars, "--eval_source", coco, "--run", run, "--parallel.workers", 2]
+    flags += ["--parallel.backend", "deepspeed"]
     with ray_head(tmp_path, cpus=2) as (environment, _):
         submit = [BIN / "ray", "job", "submit", "--working-dir", ".", "--", "launch/pretrain_cc12m.py"]
         output = run_process(*submit, *flags, env=environment, cwd=ROOT).stdout
-    assert "2 CPU worker(s)" in output
+    assert "Starting 2 CPU worker(s)" in output
     client, tracked = only_run(run)
     assert tracked.info.status == "FINISHED"
     for key in ("eval/fd_dinov2", "eval/clip_score"):

@@ -21,7 +21,7 @@ def open_source(path: str, split: str | None = None, held_out: bool = False, fla
         root, name = posixpath.split(path)
         if not tars.is_tar(name):
             raise TigerError(f"{path} is a .{suffix(name)} file. Name a tar, or a folder of {LAYOUTS}.")
-        listing = Listing(root, {name: storage.filesystem(path).size(path)})
+        listing = Listing(root, {name: storage.size(path)})
     elif storage.exists(path):
         listing = Listing(path, storage.sizes(path))
     else:

@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 from tests.checks import checksums
-from tests.making import BIN, SHORT, logged, put, refusal, tiger, wait_until
-from tests.servers import kill_tree, started
-from tiger_gan.pipeline import storage
+from tests.forking import exit_codes, fork_tiger
+from tests.making import SHORT, logged, put, refusal, tiger, wait_until
 from tiger_gan.pipeline.run import find_checkpoint
 
 
@@ -19,13 +18,12 @@ def test_a_killed_run_ends_bit_for_bit_as_an_unbroken_one(shards, tmp_path, micr
     command = ["train", "--config", "tiny", "--train.steps", 24, "--checkpoint.every", 7, "--train.crop", 0.85]
     command += ["--train.micro_batch", micro_batch, "--data", shards, "--run"]
     broken, metrics = tmp_path / "broken", tmp_path / "broken/metrics.jsonl"
-    with started([BIN / "tiger", *command, broken], tmp_path / "log") as process:
-        wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 10)
-        assert "Another job is using" in refusal(*command, broken)
-        kill_tree(process)
+    process = fork_tiger(*command, broken)
+    wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 10)
+    process.kill()
+    process.join()
     assert 0 < find_checkpoint(broken).step < 24
-    tiger(*command, broken)
-    tiger(*command, tmp_path / "whole")
+    assert exit_codes([fork_tiger(*command, run) for run in (broken, tmp_path / "whole")]) == [0, 0]
     assert checksums(broken) == checksums(tmp_path / "whole")
     assert losses(broken) == losses(tmp_path / "whole")
 
@@ -60,24 +58,6 @@ def test_another_tower_of_the_same_shape_is_refused(trained, shards, tmp_path):
     assert "toy-vit.random here are not those" in refusal(
         "train", *SHORT, "--data", shards, "--run", run, "--train.steps", 7
     )
-
-
-def test_a_diverged_run_stops_and_saves_no_broken_weights(shards, tmp_path):
-    assert "diverged" in refusal("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.lr_g", 1e30)
-    assert all(
-        tensor.isfinite().all() for part in find_checkpoint(tmp_path).state().values() for tensor in part.values()
-    )
-
-
-def test_a_checkpoint_that_cannot_be_written_stops_the_run(shards, tmp_path, monkeypatch):
-    def write(path, data, real=storage.write):
-        if path.endswith("00000006/heads.safetensors"):
-            raise OSError(28, "No space left on device")
-        real(path, data)
-
-    monkeypatch.setattr(storage, "write", write)
-    assert "No space left" in refusal("train", *SHORT, "--data", shards, "--run", tmp_path)
-    assert find_checkpoint(tmp_path).step == 3
 
 
 def test_progress_shows_speed_and_time_left(shards, tmp_path, capsys):

@@ -5,9 +5,10 @@ import torch
 
 from tests import plain
 from tests.checks import assert_all_near, assert_near
-from tests.making import random_batch, randomised
+from tests.making import random_batch, random_state
 from tiger_gan.pipeline.pretrained import load_frozen
 from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.train.ranks import Ranks
 from tiger_gan.pipeline.train.step import Gan
 
 CPU = torch.device("cpu")
@@ -25,10 +26,7 @@ def fp64():
 def make(*flags, device=CPU):
     config = load_config("tiny", [*FLAGS, *flags])
     frozen = load_frozen(config)
-    gan = Gan(config, frozen, device)
-    for network in (gan.generator, gan.ema, gan.discriminator):
-        randomised(network)
-    return config, frozen, gan
+    return config, frozen, Gan(config, frozen, Ranks(device), random_state(config, frozen))
 
 
 def named(module):
@@ -37,15 +35,15 @@ def named(module):
 
 @pytest.mark.parametrize("passes", [1, 2])
 def test_steps_equal_the_plain_algorithm(fp64, passes):
-    config, frozen, gan = make()
-    generator, discriminator = copy.deepcopy(gan.generator), copy.deepcopy(gan.discriminator)
+    config, frozen, gan = make(f"--train.micro_batch={8 // passes}")
+    generator, discriminator = copy.deepcopy(gan.g.module), copy.deepcopy(gan.d.module)
     adams = [
         torch.optim.Adam(n.parameters(), rate, (0.0, 0.9)) for n, rate in ((generator, 1e-4), (discriminator, 4e-4))
     ]
     start, average = gan.state(), {name: p.detach().clone() for name, p in named(generator).items()}
     for step, half_life in enumerate([8, 16, 20], start=1):
         batch = random_batch(config, step, torch.float64)
-        metrics = gan.step(batch, step, passes)
+        metrics = gan.step(batch, step)
         loss_d, loss_g = plain.step(generator, discriminator, *adams, frozen, batch, config.train)
         assert_near(metrics["loss/d"], loss_d, 1e-9)
         assert_near(metrics["loss/g"], loss_g, 1e-9)
@@ -62,7 +60,7 @@ def test_steps_equal_the_plain_algorithm(fp64, passes):
 def first_gradients(*flags, device=CPU):
     """With beta1 = 0, Adam's first moment is the last gradient."""
     config, _, gan = make("--train.lr_d=1e-9", *flags, device=device)
-    gan.step(random_batch(config, 1).to(device), 1, 1)
+    gan.step(random_batch(config, 1).to(device), 1)
     state = gan.state()
     moments = {**state["generator_adam"], **state["heads_adam"]}
     return {name: value for name, value in moments.items() if name.endswith("exp_avg") and "score.bias" not in name}
@@ -74,7 +72,7 @@ def test_bf16_follows_fp32():
     assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
 
 
-def test_compiled_equals_eager():
+def test_compiled_equals_eager(quick_compile):
     assert_all_near(first_gradients("--train.compile=true"), first_gradients(), 2e-3)
 
 

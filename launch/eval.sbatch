@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Scores a run's checkpoints as they appear, and ends with the last. Near the time limit it requeues itself.
+# From the project's folder:  sbatch --gpus 1 --dependency after:TRAINING_JOB launch/eval.sbatch RUN --data COCO
+#SBATCH --job-name=tiger-eval
+#SBATCH --ntasks=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@60
+set -euo pipefail
+export PATH="$PWD/.venv/bin:$PATH"
+trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
+tiger eval --watch "$@" &
+wait $!

@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Trains on every GPU of the allocation. Near the time limit it checkpoints and requeues itself.
+# From the project's folder:  sbatch --nodes 8 --gpus-per-node 8 launch/train.sbatch [the flags of tiger train]
+#SBATCH --job-name=tiger
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+set -euo pipefail
+export PATH="$PWD/.venv/bin:$PATH"
+
+# USR1 sent on through srun would kill the launcher. Rank 0 runs on this node, and watches for the file instead.
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+export TIGER_STOP_FILE="$scratch/stop"
+trap 'touch "$TIGER_STOP_FILE"' USR1
+trap : TERM # the ranks get it too, and need this script to outlive their checkpoint
+
+hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export TIGER_HOSTS=$(for host in $hosts; do echo "$host slots=${SLURM_GPUS_ON_NODE:-1}"; done)
+export MASTER_ADDR=$(scontrol show node "${hosts%%$'\n'*}" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+
+# Each node needs the hostfile, and only one that it writes itself is sure to be within its reach.
+srun --kill-on-bad-exit --cpu-bind=none bash -c '
+  hostfile=${TMPDIR:-/tmp}/tiger-hosts-$SLURM_JOB_ID-$SLURM_NODEID
+  echo "$TIGER_HOSTS" >"$hostfile"
+  exec deepspeed --hostfile "$hostfile" --no_ssh --node_rank "$SLURM_NODEID" \
+    --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" launch/train.py "$@"' - "$@" &
+step=$!
+
+# A trapped signal ends `wait`, but not the step.
+while kill -0 $step 2>/dev/null; do wait $step || true; done
+status=0
+wait $step || status=$?
+if [ $status = 75 ] && [ -e "$TIGER_STOP_FILE" ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

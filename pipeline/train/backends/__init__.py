@@ -1,0 +1,1 @@
+"""How the ranks share a network. The step knows a back end only as a `Learner`."""

@@ -1,0 +1,32 @@
+"""Wraps the two networks in the configured back end, and loads no other."""
+
+from torch import nn
+
+from ...config import Config
+from ..ranks import Ranks
+from .learner import Learner
+
+
+def make_learners(
+    generator: nn.Module, discriminator: nn.Module, config: Config, ranks: Ranks
+) -> tuple[Learner, Learner]:
+    """The networks must hold their weights already, the same on every rank: ZeRO would ignore a later load."""
+    train, parallel = config.train, config.parallel
+    if parallel.backend == "deepspeed":
+        from .zero import Zero, Zero3
+        from .zero_config import engine_config
+
+        settings = engine_config(config, ranks.size)
+        stage = settings["zero_optimization"]["stage"]
+        # The penalty's second backward pass crashes under stage 3, so the discriminator stays on stage 2.
+        for_heads = {**settings, "zero_optimization": {**settings["zero_optimization"], "stage": min(stage, 2)}}
+        kind = Zero3 if stage == 3 else Zero
+        return kind(generator, train.lr_g, ranks, settings), Zero(discriminator, train.lr_d, ranks, for_heads)
+    if parallel.backend == "fsdp":
+        from .fsdp import Fsdp, make_mesh
+
+        mesh = make_mesh(ranks, parallel.hybrid)
+        return Fsdp(generator, train.lr_g, mesh), Fsdp(discriminator, train.lr_d, mesh)
+    from .ddp import Ddp
+
+    return Ddp(generator, train.lr_g), Ddp(discriminator, train.lr_d)

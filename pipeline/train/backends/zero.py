@@ -1,0 +1,99 @@
+"""DeepSpeed's ZeRO, around our own fp32 Adam. Its mixed precision stays off: the networks enter autocast themselves."""
+
+import logging
+import os
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from deepspeed import utils
+from torch import Tensor, nn
+
+from ..ranks import Ranks
+from .learner import MOMENTS, Learner, Tensors
+
+utils.logger.setLevel(logging.WARNING)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run compiles it first, for 18 s
+
+
+class Zero(Learner):
+    """Stages 1 and 2: whole weights, and Adam's state in one flat partition."""
+
+    def __init__(self, module: nn.Module, rate: float, ranks: Ranks, settings: dict[str, Any]) -> None:
+        super().__init__(module, rate)
+        self.ranks = ranks
+        os.environ["LOCAL_RANK"] = str(ranks.device.index or 0)  # which DeepSpeed takes for the device's number
+        deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
+        self.engine = deepspeed.initialize(model=module, optimizer=self.adam, config=settings)[0]
+
+    def forward(self, *inputs: Any, last: bool) -> Any:
+        return self.engine(*inputs)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.engine.backward(loss, scale_wrt_gas=False)
+        if not last:
+            self.engine.step()  # it counts micro-batches by these calls
+
+    def step(self) -> Tensor:
+        self.engine.step()
+        norm = self.engine.get_global_grad_norm() if self.engine.was_step_applied() else torch.nan
+        return torch.as_tensor(norm, dtype=torch.get_default_dtype(), device=self.ranks.device)
+
+    def adam_state(self) -> Tensors:
+        tensors = {}
+        for state in self.adam.state.values():  # the one partition's, once it has stepped
+            for name, parameter in self.parameters.items():
+                tensors[f"{name}.step"] = state["step"]
+                tensors.update({f"{name}.{k}": utils.safe_get_full_optimizer_state(parameter, k) for k in MOMENTS})
+        return tensors
+
+    def load_adam_state(self, tensors: Tensors) -> None:
+        # DeepSpeed's setters need a state to write into, and leave Adam's step count alone.
+        flat = self._partition()
+        step = tensors[f"{next(iter(self.parameters))}.step"].to(flat.device, copy=True)
+        self.adam.state[flat] = {"step": step, **{key: torch.zeros_like(flat) for key in MOMENTS}}
+        for name in self.parameters:
+            for key in MOMENTS:
+                self._set_moment(name, key, tensors[f"{name}.{key}"])
+
+    def _partition(self) -> Tensor:
+        return self.engine.optimizer.single_partition_of_fp32_groups[0]
+
+    def _set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        self.engine.optimizer._lazy_init_hp_params_optimizer_state()
+        utils.safe_set_full_optimizer_state(self.parameters[name], self.piece(name, whole), key)
+
+
+class Zero3(Zero):
+    """Stage 3: each weight is flattened, padded and cut between the ranks too."""
+
+    def __init__(self, module: nn.Module, rate: float, ranks: Ranks, settings: dict[str, Any]) -> None:
+        # Gathered as one unit, so that DeepSpeed's hooks stay outside the compiled graph.
+        utils.set_z3_leaf_modules(module, [type(module)])
+        super().__init__(module, rate, ranks, settings)
+
+    def forward(self, *inputs: Any, last: bool) -> Any:
+        # DeepSpeed knows that a unit's backward pass is over only when a gradient reaches its input.
+        return self.engine(inputs[0].detach().requires_grad_(torch.is_grad_enabled()), *inputs[1:])
+
+    def pieces(self) -> Tensors:
+        return {name: parameter.ds_tensor.detach() for name, parameter in self.parameters.items()}
+
+    def piece(self, name: str, whole: Tensor) -> Tensor:
+        like = self.parameters[name].ds_tensor
+        padded = F.pad(whole.flatten(), (0, len(like) * self.ranks.size - whole.numel()))
+        return padded.view(self.ranks.size, -1)[self.ranks.rank].to(like, copy=True)
+
+    def whole(self, name: str, piece: Tensor) -> Tensor:
+        pieces = [torch.empty_like(piece) for _ in range(self.ranks.size)]
+        dist.all_gather(pieces, piece)
+        return torch.cat(pieces)[: self.parameters[name].ds_numel].view(self.parameters[name].ds_shape)
+
+    def _partition(self) -> Tensor:
+        (flat,) = self.engine.optimizer.fp32_partitioned_groups_flat
+        return flat
+
+    def _set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        utils.safe_set_local_optimizer_state(self.parameters[name], self.piece(name, whole), key)

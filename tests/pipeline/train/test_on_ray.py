@@ -1,0 +1,76 @@
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.making import BIN, SHORT, logged, tiger, wait_until
+from tests.servers import kill_tree, ray_head, ray_node, started
+from tests.tracked import history, only_run
+from tiger_gan import TigerError
+from tiger_gan.pipeline import cluster
+from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.run import Run
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "workers"),
+    [
+        ([8, 8], [], 16),
+        ([8, 8], ["--eval.gpus=1"], 8),
+        ([8, 4], [], 8),
+        ([8] * 20, [], 64),
+        ([8, 8], ["--parallel.workers=32", "--parallel.min_workers=4"], 16),
+        ([8, 8], ["--parallel.workers=32"], None),
+        ([1], ["--eval.gpus=1"], None),
+    ],
+)
+def test_the_largest_allowed_size_that_fits_is_taken(monkeypatch, gpus, flags, workers):
+    cluster.connect()
+    from tiger_gan.pipeline.train import on_ray
+
+    nodes = [{"Alive": True, "Resources": {"CPU": 64, "GPU": count}} for count in gpus]
+    nodes += [{"Alive": True, "Resources": {"CPU": 4}}, {"Alive": False, "Resources": {"CPU": 64, "GPU": 64}}]
+    monkeypatch.setattr(on_ray, "ray", SimpleNamespace(nodes=lambda: nodes))
+    if workers:
+        assert on_ray.place(load_config("cc12m", flags)) == on_ray.Placement(workers, gpu=True, cpus=1)
+    else:
+        with pytest.raises(TigerError, match="can be shared by 1, 2, 4, 8, 16, 32, 64"):
+            on_ray.place(load_config("cc12m", flags))
+
+
+def test_a_job_on_two_nodes_loses_a_worker_and_a_node_grows_again_and_finishes(shards, tmp_path):
+    folder, log = tmp_path / "run", tmp_path / "log"
+    run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--checkpoint.keep", "null", "--run"]
+    elastic = ["--parallel.workers", 2, "--parallel.min_workers", 1, "--parallel.backend", "fsdp"]
+
+    def trains(starts):
+        wait_until(lambda: log.read_text().count("Starting") >= starts or job.poll() is not None, 300, 0.2)
+        before = run.latest_step() or 0
+        wait_until(lambda: (run.latest_step() or 0) > before or job.poll() is not None, 300)
+        assert job.poll() is None, log.read_text()
+
+    with ray_head(tmp_path, cpus=1) as (environment, address), ray_node(tmp_path, environment, address) as node:
+        driver, joined = [BIN / "tiger", *command, folder, *elastic], {**environment, "RAY_ADDRESS": address}
+        with started([*driver, "--train.steps", 9999], log, env=joined) as job:
+            trains(1)
+            (worker,) = [
+                p for p in psutil.Process(node.pid).children(True) if "RayTrainWorker" in " ".join(p.cmdline())
+            ]
+            worker.kill()
+            trains(2)
+            kill_tree(node)
+            wait_until(lambda: "Starting 1 CPU" in log.read_text() or job.poll() is not None, 300, 0.2)
+            trains(starts := log.read_text().count("Starting"))
+            with ray_node(tmp_path, environment, address):
+                trains(starts + 1)
+                job.terminate()
+                assert job.wait(120) == 75
+        last = ["--train.steps", run.latest_step() + 2]
+        with started([*driver, *last], log, env=joined) as job:
+            assert job.wait(300) == 0, log.read_text()
+    sizes = [line.split()[1] for line in log.read_text().splitlines() if line.startswith("Starting")]
+    assert (sizes[:2], sizes[-3:]) == (["2", "2"], ["1", "2", "1"])
+    tiger(*command, tmp_path / "whole", *last)
+    found, whole = history(*only_run(folder), "loss/d"), logged(tmp_path / "whole")
+    assert [step for step, _ in found] == [record["step"] for record in logged(folder)] == [r["step"] for r in whole]
+    assert [loss for _, loss in found] == pytest.approx([record["loss/d"] for record in whole], rel=0.02)
