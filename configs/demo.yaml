@@ -27,6 +27,7 @@ train:
 checkpoint:
   every: 150
 eval:
+  samples: 96 # scoring shares the cores with training
   dino:
     name: vit_small_patch14_dinov2.lvd142m
     size: 112

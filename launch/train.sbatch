@@ -18,9 +18,10 @@ trap 'touch "$TIGER_STOP_FILE"' USR1
 trap : TERM # the ranks get it too, and need this script to outlive their checkpoint
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-export TIGER_HOSTS=$(for host in $hosts; do echo "$host slots=${SLURM_GPUS_ON_NODE:-1}"; done)
-export MASTER_ADDR=$(scontrol show node "${hosts%%$'\n'*}" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
-export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+TIGER_HOSTS=$(for host in $hosts; do echo "$host slots=${SLURM_GPUS_ON_NODE:-1}"; done)
+MASTER_ADDR=$(scontrol show node "${hosts%%$'\n'*}" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+export TIGER_HOSTS MASTER_ADDR MASTER_PORT
 
 # Each node needs the hostfile, and only one that it writes itself is sure to be within its reach.
 srun --kill-on-bad-exit --cpu-bind=none bash -c '

@@ -17,7 +17,7 @@ def open_dashboard(run: Run, port: int) -> None:
         info = mirror.sync()
     except Exception as error:
         raise TigerError(f"MLflow cannot be reached: {error} Start the server, or correct its address.") from None
-    page = f"/#/experiments/{info.experiment_id}/runs/{info.run_id}/model-metrics"
+    page = f"/#/experiments/{info.experiment_id}/runs/{info.run_id}/model-metrics?workflowType=machine_learning"
     if mirror.uri.startswith("http"):
         print(mirror.uri.rstrip("/") + page)
         return
@@ -27,7 +27,12 @@ def open_dashboard(run: Run, port: int) -> None:
         raise TigerError(f"Port {port} cannot be used. Name another with --port.") from None
     print(f"In a few seconds, open http://127.0.0.1:{port}{page}\nCtrl-C ends the server.", flush=True)
     server = ["server", "--backend-store-uri", mirror.uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # which takes 2 GB, for nothing here
+    environment = {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # which takes 2 GB, for nothing here
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
+        "MLFLOW_MODEL_CATALOG_URI": "",  # or it fetches a list of language models
+        **os.environ,
+    }
     os.execve(
         sys.executable, [sys.executable, "-m", "mlflow", *server, "--uvicorn-opts", "--log-level warning"], environment
     )

@@ -137,8 +137,6 @@ def _try(loop: Callable[[Ranks], None], config: Config, run: Run, placement: Pla
             else PyFileSystem(FSSpecHandler(storage.filesystem(scratch))),
             # Ray's own retries would keep a size that may no longer fit.
             failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-            # Threads that spin while the evaluator has their partner's core make a CPU step three times slower.
-            worker_runtime_env={"env_vars": {"GOMP_SPINCOUNT": "10000"}},
         ),
     )
     run.ask_to_stop(False)

@@ -1,0 +1,16 @@
+# One image for Ray's head and workers. From the project's folder:  docker build -f infra/Dockerfile -t tiger-gan .
+# torch's wheels bring CUDA, so the node needs only NVIDIA's driver.
+FROM python:3.12-slim
+
+# Triton and torch.compile need a compiler; KubeRay's probes use wget.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/tiger-gan
+COPY . .
+RUN pip install --no-cache-dir --constraint constraints.txt .
+
+RUN useradd --create-home --uid 1000 tiger
+USER 1000
+# Without this file, Ray's head asks the cloud metadata addresses who hosts it.
+RUN echo 'provider: {type: local}' >/home/tiger/ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0
