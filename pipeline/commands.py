@@ -69,7 +69,8 @@ def evaluate(args: Namespace) -> None:
         mirror = Mirror(run, config)
         for result in watch(scorer, run, config.train.steps):
             print(json.dumps(result), flush=True)
-            mirror.try_sync()
+            if run.facts()["status"] != "RUNNING":  # until then the training job sends them, as the only writer
+                mirror.try_sync()
 
 
 def generate(args: Namespace) -> None:

@@ -1,5 +1,6 @@
 """Lays pictures out under their captions."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,13 +29,9 @@ def captioned_grid(captions: Sequence[str], pictures: Sequence[np.ndarray]) -> I
 
 
 def _wrap(caption: str, font: ImageFont.ImageFont | ImageFont.FreeTypeFont, width: int) -> str:
-    lines = [""]
-    for word in caption.split():
-        word = word[:40]
-        if font.getlength(f"{lines[-1]} {word} ...") <= width:
-            lines[-1] = f"{lines[-1]} {word}".lstrip()
-        elif len(lines) < LINES:
-            lines.append(word)
-        else:
-            return "\n".join(lines) + " ..."
+    """The most characters a line that still fit."""
+    for characters in range(width // 6, 4, -1):
+        lines = textwrap.wrap(caption[:400], characters, max_lines=LINES, placeholder=" ...")
+        if all(font.getlength(line) <= width for line in lines):
+            break
     return "\n".join(lines)

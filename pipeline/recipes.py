@@ -53,12 +53,13 @@ def _read(name: str, seen: tuple[str, ...]) -> list[Layer]:
         raise TigerError(f"{path} is its own base. Remove one `base` line.")
     if not storage.is_file(path):
         raise TigerError(f"There is no config {name}. Name a YAML file, or one of the recipes: {', '.join(RECIPES)}.")
-    settings = _yaml(storage.read_text(path), path) or {}
+    settings = _yaml(storage.read_text(path), path)
     if not isinstance(settings, dict):
         raise TigerError(f"{path} should hold `key: value` lines, such as `base: small`.")
-    if (base := settings.pop("base", None)) is None:
+    if "base" not in settings:
         return [(path, settings)]
-    base = str(base)
+    if not isinstance(base := settings.pop("base"), str):
+        raise TigerError(f"`base` in {path} should name a recipe or a file.")
     if base not in RECIPES and "://" not in base:
         base = posixpath.join(posixpath.dirname(path), base)
     return [*_read(base, (*seen, path)), (path, settings)]

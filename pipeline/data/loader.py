@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 def batches(
-    shards: Shards, config: Config, start: int, rank: int = 0, world_size: int = 1, pin: bool = False
+    shards: Shards, config: Config, start: int, rank: int = 0, world_size: int = 1, device: torch.device | None = None
 ) -> Iterator[Batch]:
     """From step `start`, counted from 0, without end."""
     train = config.train
@@ -54,7 +54,10 @@ def batches(
         steps = (groups for window in _ahead(windows(), 1) for groups in window)
         for step, groups in enumerate(steps, start):
             batch = _assemble(groups, [generator(config.seed, Purpose.GROUP, step, s) for s in streams], config)
-            yield Batch(*(tensor.pin_memory() for tensor in batch)) if pin else batch
+            if device and device.type == "cuda":
+                with torch.cuda.device(device):  # this thread's own would be GPU 0, on every rank
+                    batch = Batch(*(tensor.pin_memory() for tensor in batch))
+            yield batch
 
     return _ahead(decoded(), 3)
 

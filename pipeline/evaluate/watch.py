@@ -18,11 +18,11 @@ POLL_SECONDS = 1.0
 
 
 def watch(scorer: Scorer, run: Run, last_step: int) -> Iterator[dict[str, Any]]:
-    """Scores the newest checkpoint first, and ends when all up to `last_step` are scored."""
+    """Scores the newest checkpoint first, and ends when training has ended and all are scored."""
     series = _series(run, scorer.protocol)
     damaged: set[int] = set()
     while True:
-        ended = run.has_checkpoint(last_step)
+        ended = run.has_checkpoint(last_step) or run.facts()["status"] in ("FINISHED", "FAILED")
         scored = damaged.union(run.numbers(f"scores/{series}"))
         if waiting := [step for step in run.numbers("checkpoints") if step not in scored and run.has_checkpoint(step)]:
             step, claim = waiting[-1], f"{run.root}/scoring/{waiting[-1]:08d}.{series}"

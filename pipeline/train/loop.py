@@ -33,7 +33,7 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
             check_identity(frozen.identities[name], recorded)
         start, steps = latest.step if latest else 0, config.train.steps
         gan = Gan(config, frozen, ranks, latest.state() if latest else None)
-        loader = batches(shards, config, start, ranks.rank, ranks.size, pin=ranks.device.type == "cuda")
+        loader = batches(shards, config, start, ranks.rank, ranks.size, ranks.device)
 
         with Recorder(run, config, shards, frozen, prompts, start, ranks) as recorder:
             if not latest:

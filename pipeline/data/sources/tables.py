@@ -14,6 +14,11 @@ from .rows import suffix
 FILE_COLUMNS = ("filename", "file", "image")
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
 HEADER_LINES = 20  # how far below a title the header may be
+# Most TSV files have no quoting, and to a CSV reader a caption that opens with a quote swallows the rows below it.
+# So quotes count only around a whole cell, and never around both a tab and a line break.
+TSV_CELL = re.compile(
+    r"""(?:"(?P<quoted>(?:[^"\t]|"")*+|(?:[^"\r\n]|"")*+)"|(?P<bare>[^\t\r\n]*))(?P<end>\t|\r\n?|\n|\Z)"""
+)
 
 Record = tuple[int, dict[str, Any]]  # a line's number, and its cells by column
 
@@ -78,17 +83,17 @@ def _delimited(text: str, path: str) -> Iterator[Record]:
 def _split(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's last line and its cells."""
     if separator == "\t":
-        # Most TSV files have no quoting, and there a caption that opens with a quote would swallow the rows below it.
-        for number, line in enumerate(lines, start=1):
-            yield number, [_unquoted(cell) for cell in line.rstrip("\r\n").split("\t")]
+        cells, number = [], 1
+        for cell in TSV_CELL.finditer("".join(lines)):
+            cells.append(cell["bare"] if cell["quoted"] is None else cell["quoted"].replace('""', '"'))
+            number += cells[-1].count("\n")
+            if cell["end"] != "\t":
+                yield number, cells
+                cells, number = [], number + 1
     else:
         reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
         for cells in reader:
             yield reader.line_num, cells
-
-
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
 
 
 def _header(lines: list[str], path: str) -> tuple[int, str, list[str]]:

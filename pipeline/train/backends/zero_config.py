@@ -53,7 +53,8 @@ def engine_config(config: Config, world_size: int) -> dict[str, Any]:
             and value not in ([config.parallel.zero_stage] if config.parallel.zero_stage else [1, 2, 3])
         ):
             raise TigerError(
-                f"zero_optimization.stage in {path} is {value}. Make it 1, 2 or 3, and the same as parallel.zero_stage."
+                f"zero_optimization.stage in {path} is {value!r}. "
+                f"Make it the number 1, 2 or 3, and the same as parallel.zero_stage."
             )
         _take(zero, key, value, key in HONOURED_IN_ZERO, f"zero_optimization.{key} in {path}")
     for key, value in wishes.items():

@@ -45,8 +45,10 @@ def test_captions_as_users_save_them_give_the_clean_result(tmp_path, files):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.text('ab ,;"\n\r\\é', min_size=1).filter(str.strip), min_size=2, max_size=2), st.sampled_from(",;"))
-def test_any_caption_survives_a_csv(tmp_path_factory, texts, separator):
+@given(
+    st.lists(st.text('ab ,;"\n\r\\é', min_size=1).filter(str.strip), min_size=2, max_size=2), st.sampled_from(",;\t")
+)
+def test_any_caption_survives_a_spreadsheets_quoting(tmp_path_factory, texts, separator):
     table = io.StringIO()
     csv.writer(table, delimiter=separator, quoting=csv.QUOTE_ALL).writerows(
         [("file_name", "text"), *zip(TWO, texts, strict=True)]

@@ -1,4 +1,5 @@
 import json
+import time
 from functools import cache, partial
 
 import pytest
@@ -148,3 +149,16 @@ def test_a_users_deepspeed_json_reaches_the_engines_and_the_state_stays_fp32(tmp
 def test_a_deepspeed_key_that_cannot_be_honoured_is_named(tmp_path, wishes, message):
     with pytest.raises(TigerError, match=message):
         engine_config(load_config("tiny", with_json(tmp_path, wishes, "--parallel.zero_stage=2")), 2)
+
+
+def download(ranks, folder):
+    with ranks.one_per_node_first():
+        cache = folder / f"node{ranks.rank // ranks.local_size}"
+        if missing := not cache.exists():
+            time.sleep(0.5)
+            cache.touch()
+    return missing
+
+
+def test_one_process_a_node_downloads(tmp_path):
+    assert on_ranks(tmp_path, 4, download, tmp_path, per_node=2) == [True, False, True, False]

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import psutil
@@ -38,39 +39,41 @@ def test_the_largest_allowed_size_that_fits_is_taken(monkeypatch, gpus, flags, w
             on_ray.place(load_config("cc12m", flags))
 
 
-def test_a_job_on_two_nodes_loses_a_worker_and_a_node_grows_again_and_finishes(shards, tmp_path):
+def test_a_job_grows_saves_on_term_and_resumed_outlives_a_worker_and_a_node(shards, tmp_path):
     folder, log = tmp_path / "run", tmp_path / "log"
-    run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--checkpoint.keep", "null", "--run"]
+    run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--run"]
     elastic = ["--parallel.workers", 2, "--parallel.min_workers", 1, "--parallel.backend", "fsdp"]
 
+    def sizes():
+        return [int(line.split()[1]) for line in log.read_text().splitlines() if line.startswith("Starting")]
+
     def trains(starts):
-        wait_until(lambda: log.read_text().count("Starting") >= starts or job.poll() is not None, 300, 0.2)
-        before = run.latest_step() or 0
+        wait_until(lambda: len(sizes()) >= starts or job.poll() is not None, 300, 0.2)
+        before = len(logged(folder)) if (folder / "metrics.jsonl").exists() else 0
         wait_until(lambda: (run.latest_step() or 0) > before or job.poll() is not None, 300)
         assert job.poll() is None, log.read_text()
 
-    with ray_head(tmp_path, cpus=1) as (environment, address), ray_node(tmp_path, environment, address) as node:
+    with ray_head(tmp_path, cpus=1) as (environment, address), ExitStack() as stack:
         driver, joined = [BIN / "tiger", *command, folder, *elastic], {**environment, "RAY_ADDRESS": address}
-        with started([*driver, "--train.steps", 9999], log, env=joined) as job:
-            trains(1)
-            (worker,) = [
-                p for p in psutil.Process(node.pid).children(True) if "RayTrainWorker" in " ".join(p.cmdline())
-            ]
-            worker.kill()
-            trains(2)
-            kill_tree(node)
-            wait_until(lambda: "Starting 1 CPU" in log.read_text() or job.poll() is not None, 300, 0.2)
-            trains(starts := log.read_text().count("Starting"))
-            with ray_node(tmp_path, environment, address):
-                trains(starts + 1)
-                job.terminate()
-                assert job.wait(120) == 75
-        last = ["--train.steps", run.latest_step() + 2]
-        with started([*driver, *last], log, env=joined) as job:
-            assert job.wait(300) == 0, log.read_text()
-    sizes = [line.split()[1] for line in log.read_text().splitlines() if line.startswith("Starting")]
-    assert (sizes[:2], sizes[-3:]) == (["2", "2"], ["1", "2", "1"])
-    tiger(*command, tmp_path / "whole", *last)
+        job = stack.enter_context(started([*driver, "--train.steps", 9999], log, env=joined))
+        trains(1)
+        node = stack.enter_context(ray_node(tmp_path, environment, address))
+        trains(2)
+        job.terminate()
+        assert job.wait(120) == 75
+        assert run.latest_step() == logged(folder)[-1]["step"]
+
+        last = ["--train.steps", run.latest_step() + 30]
+        job = stack.enter_context(started([*driver, *last], log, env=joined))
+        trains(3)
+        (worker,) = [p for p in psutil.Process(node.pid).children(True) if "RayTrainWorker" in " ".join(p.cmdline())]
+        worker.kill()
+        trains(4)
+        kill_tree(node)
+        assert job.wait(400) == 0, log.read_text()
+    assert (sizes()[:4], sizes()[-1]) == ([1, 2, 2, 2], 1)
+    tiger(*command, tmp_path / "whole", "--train.steps", 10)
     found, whole = history(*only_run(folder), "loss/d"), logged(tmp_path / "whole")
-    assert [step for step, _ in found] == [record["step"] for record in logged(folder)] == [r["step"] for r in whole]
-    assert [loss for _, loss in found] == pytest.approx([record["loss/d"] for record in whole], rel=0.02)
+    assert [step for step, _ in found] == [record["step"] for record in logged(folder)] == list(range(1, last[1] + 1))
+    # A GAN magnifies rounding, so only the first steps can be held to the single process's.
+    assert [loss for _, loss in found[:10]] == pytest.approx([record["loss/d"] for record in whole], rel=1e-3)

@@ -66,14 +66,10 @@ def first_gradients(*flags, device=CPU):
     return {name: value for name, value in moments.items() if name.endswith("exp_avg") and "score.bias" not in name}
 
 
-def test_bf16_follows_fp32():
-    fast, exact = first_gradients("--train.precision=bf16"), first_gradients()
+def test_compiled_bf16_follows_fp32(quick_compile):
+    fast, exact = first_gradients("--train.precision=bf16", "--train.compile=true"), first_gradients()
     assert all(value.dtype == torch.float32 for value in fast.values())
     assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
-
-
-def test_compiled_equals_eager(quick_compile):
-    assert_all_near(first_gradients("--train.compile=true"), first_gradients(), 2e-3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

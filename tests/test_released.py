@@ -1,0 +1,27 @@
+"""What a release stored opens in every later one. `released/N` holds format N, as it was written."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.making import ROOT, logged, tiger
+from tiger_gan import Tiger
+
+RELEASED = pytest.mark.parametrize("folder", sorted((ROOT / "tests/released").iterdir()), ids=lambda path: path.name)
+
+
+@RELEASED
+def test_a_stored_model_draws_the_same_picture(folder):
+    (picture,) = Tiger.load(folder / "run", "cpu").generate("a red bird", seed=1)
+    assert np.abs(np.asarray(picture).astype(int) - np.asarray(Image.open(folder / "a-red-bird_seed1.png"))).max() <= 1
+
+
+@RELEASED
+def test_a_stored_run_goes_on_along_the_same_curve(folder, tmp_path):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    tiger("train", "--config", run / "config.yaml", "--data", folder / "shards", "--run", run, "--train.steps", 4)
+    found = [[record["loss/d"], record["loss/g"]] for record in logged(run)[2:]]
+    assert np.array(found) == pytest.approx(np.array(json.loads((folder / "next_losses.json").read_text())), rel=1e-4)
