@@ -4,6 +4,7 @@ import torch
 from tests import plain
 from tests.checks import assert_all_near, assert_near
 from tests.making import randomised
+from tiger_gan.models.depthwise import DilatedDepthwise
 from tiger_gan.models.generator import Generator
 
 
@@ -50,3 +51,11 @@ def test_affines_and_global_fusion_start_as_the_identity():
     block, x = Generator(64, 2, 10, 6).blocks[0], torch.randn(3, 16, 8, 8)
     assert torch.equal(block.deep[0].affines[0](x, torch.randn(3, 16)), x)
     assert torch.equal(block.fusion(x), x)
+
+
+def test_the_dilated_convolution_stays_out_of_bf16_on_a_cpu():
+    """The fault above shows only on some processors. This shows on all whether it is being avoided."""
+    layer, x = DilatedDepthwise(8), torch.randn(2, 8, 32, 32).bfloat16().to(memory_format=torch.channels_last)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = torch.autograd.grad(layer(x).sum(), layer.weight)[0]
+    assert_near(found, torch.autograd.grad(layer(x.float()).sum(), layer.weight)[0], 1e-6)
