@@ -1,8 +1,9 @@
-"""Global fusion's dilated depthwise convolution, which torch runs slowly on a GPU and, in bf16, wrongly on a CPU."""
+"""Global fusion's dilated depthwise convolution, for which torch has no fast kernel."""
 
 from importlib.util import find_spec
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 HAS_TRITON = find_spec("triton") is not None  # torch brings it on Linux only
@@ -17,9 +18,20 @@ class DilatedDepthwise(nn.Conv2d):
         super().__init__(width, width, 5, padding=6, dilation=3, groups=width)
 
     def forward(self, x: Tensor) -> Tensor:
+        assert self.bias is not None
         if x.is_cuda and HAS_TRITON:
-            assert self.bias is not None
             return dilated_depthwise(x, self.weight, self.bias)
-        # Never in bf16: on a CPU, with channels-last maps, the weight's gradient would be garbage.
+        # Never in bf16: on some CPUs, with channels-last maps, the weight's gradient comes out as garbage.
         with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.to(self.weight.dtype)).to(x.dtype)
+            return _by_phases(x.to(self.weight.dtype), self.weight, self.bias).to(x.dtype)
+
+
+def _by_phases(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Pixels 3 apart meet only each other. So the map is 9 smaller ones under an undilated kernel, which is faster."""
+    batch, channels, height, width = x.shape
+    rows, columns = -(-height // 3), -(-width // 3)
+    x = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 3 * columns - width, 0, 3 * rows - height))
+    x = x.reshape(batch, rows, 3, columns, 3, channels).permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
+    x = F.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=2, groups=channels).permute(0, 2, 3, 1)
+    x = x.unflatten(0, (batch, 3, 3)).permute(0, 3, 1, 4, 2, 5).reshape(batch, 3 * rows, 3 * columns, channels)
+    return x[:, :height, :width].permute(0, 3, 1, 2)

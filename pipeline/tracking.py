@@ -85,6 +85,7 @@ class Mirror:
             if step > sent.grid:
                 grid = Image.open(BytesIO(storage.read(self.run.grid_path(step))))
                 self.client.log_image(sent.info.run_id, grid, key="samples", step=step, synchronous=True)
+                self.client.log_image(sent.info.run_id, grid, "samples.png")  # the newest, where it is easy to find
                 self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
                 sent.grid = step
         if status != sent.status:

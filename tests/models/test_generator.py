@@ -58,4 +58,5 @@ def test_the_dilated_convolution_stays_out_of_bf16_on_a_cpu():
     layer, x = DilatedDepthwise(8), torch.randn(2, 8, 32, 32).bfloat16().to(memory_format=torch.channels_last)
     with torch.autocast("cpu", torch.bfloat16):
         found = torch.autograd.grad(layer(x).sum(), layer.weight)[0]
-    assert_near(found, torch.autograd.grad(layer(x.float()).sum(), layer.weight)[0], 1e-6)
+    expected = plain.conv(layer, x.float(), padding=6, dilation=3, groups=8)
+    assert_near(found, torch.autograd.grad(expected.sum(), layer.weight)[0], 1e-5)

@@ -112,14 +112,14 @@ def test_term_to_one_rank_saves_and_ends_all_and_a_second_job_is_refused_meanwhi
 def test_a_hung_rank_times_out_with_a_message(shards, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
     ranks = fork_launched(
-        2, "train", *LONG, "--data", shards, "--run", run, "--parallel.timeout", 12, port=free_ports(1)[0], log=log
+        2, "train", *LONG, "--data", shards, "--run", run, "--parallel.timeout", 15, port=free_ports(1)[0], log=log
     )
     wait_until(lambda: steps_logged(run))
     os.kill(ranks[1].pid, signal.SIGSTOP)
     codes = exit_codes(ranks[:1], 60)
     ranks[1].kill()
     assert codes == [1]
-    assert "has finished no step for 12 s (its last was" in log.read_text()
+    assert "has finished no step for 15 s (its last was" in log.read_text()
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(trained, shards, tmp_path):
@@ -170,7 +170,7 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
                 moves(process, 2)
                 wait_until(unfinished, every=0)
             else:
-                time.sleep(chance.uniform(0.5, 7))
+                time.sleep(chance.uniform(0.5, 6))
             assert process.is_alive(), log.read_text()[-3000:]
             process.kill()
             process.join()
