@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-gpu lint
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: install
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU.")'
+	TIGER_TEST_GPU=1 $(BIN)/pytest tests/models/test_kernels.py tests/pipeline/train/test_step.py
 
 lint: install
 	$(BIN)/ruff check

@@ -35,7 +35,8 @@ step=$!
 while kill -0 $step 2>/dev/null; do wait $step || true; done
 status=0
 wait $step || status=$?
-if [ $status = 75 ] && [ -e "$TIGER_STOP_FILE" ]; then
+# Not only on 75: srun reports the highest status, and ends the other nodes once one has exited.
+if [ $status != 0 ] && [ -e "$TIGER_STOP_FILE" ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

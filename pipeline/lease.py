@@ -6,7 +6,6 @@ import os
 import socket
 import sys
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -25,10 +24,12 @@ DEAD_SECONDS = 30.0  # of silence, timed by the job that waits, so that nodes' c
 @contextmanager
 def leased(folder: str) -> Iterator[None]:
     path = f"{folder}/{NAME}"
-    me = {"token": uuid.uuid4().hex, "host": socket.gethostname(), "processes": _process_space(), "pid": os.getpid()}
+    since = max(time.time_ns(), _wait_for_the_dead(path, folder) + 1)
+    me = {"since": since, "host": socket.gethostname(), "processes": _process_space(), "pid": os.getpid()}
 
     def ours() -> bool:
-        return json.loads(_read(path) or "{}").get("token", me["token"]) == me["token"]
+        """Only a later claim counts: on S3, a dead job's last upload can still land."""
+        return json.loads(_read(path) or "{}").get("since", since) <= since
 
     def renew() -> None:
         storage.write_json(path, {**me, "time": time.time()})
@@ -40,7 +41,6 @@ def leased(folder: str) -> Iterator[None]:
                 os._exit(1)
             renew()
 
-    _wait_for_the_dead(path, folder)
     renew()
     try:
         with repeating(beat, BEAT_SECONDS, patience=BEAT_SECONDS):
@@ -63,12 +63,13 @@ def _read(path: str) -> bytes | None:
     return None
 
 
-def _wait_for_the_dead(path: str, folder: str) -> None:
+def _wait_for_the_dead(path: str, folder: str) -> int:
+    """Returns when the last claim, if any, was made."""
     if not (seen := _read(path)):
-        return
+        return 0
     holder = json.loads(seen)
     if holder["processes"] == _process_space() and not psutil.pid_exists(holder["pid"]):
-        return
+        return holder["since"]
     log.info("%s was claimed on %s. Waiting up to %d s to see if that job lives.", folder, holder["host"], DEAD_SECONDS)
     deadline = time.monotonic() + DEAD_SECONDS
     while time.monotonic() < deadline and (now := _read(path)):
@@ -78,3 +79,4 @@ def _wait_for_the_dead(path: str, folder: str) -> None:
                 "End it first, or name a new folder."
             )
         time.sleep(BEAT_SECONDS / 4)
+    return holder["since"]

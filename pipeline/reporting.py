@@ -19,6 +19,8 @@ def showing_progress(run: Run, config: Config, start: int) -> Iterator[None]:
     def show() -> None:
         with suppress(OSError):  # the workers will meet the same trouble, and report it
             for record in follower.new_records():
+                if record["step"] <= start:  # the log is read again from the top when it has been rewound
+                    continue
                 if skipped := record["skipped_steps"]:
                     log.warning(
                         "Skipped %d step(s) up to step %d: the gradient was not finite.", skipped, record["step"]

@@ -125,14 +125,6 @@ class Run:
     def read_note(self, number: int) -> str:
         return storage.read_text(f"{self.root}/notes/{number}.txt").strip()
 
-    def log(self, record: dict[str, float]) -> None:
-        storage.append(self.metrics_path, json.dumps(record).encode() + b"\n")
-
-    def rewind_log(self, step: int) -> None:
-        """Drops what was logged after the checkpoint that the run resumes from, and a half-written line."""
-        kept = [record for record in LogFollower(self).new_records() if record["step"] <= step]
-        storage.write(self.metrics_path, "".join(json.dumps(record) + "\n" for record in kept).encode())
-
 
 class LogFollower:
     """Reads `metrics.jsonl` as it grows, and from the top again if it was rewound."""

@@ -206,14 +206,13 @@ def write_json(path: str, value: Any) -> None:
     write(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
-def append(path: str, data: bytes) -> None:
+def append(path: str, so_far: bytes, data: bytes) -> None:
+    """S3 takes whole objects only, and what it holds is not read back: an upload that timed out can land later."""
     if is_local(path):
         with open(path, "ab") as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
     else:
-        write(path, read(path) + data)
+        write(path, so_far + data)
 
 
 @_patient

@@ -7,6 +7,8 @@ import torch
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):  # a test must never reach the user's own servers
     os.environ.pop(name, None)
+if not os.environ.get("TIGER_TEST_GPU"):  # the pipeline's tests hold runs to be equal bit for bit, as on a CPU
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -67,7 +67,7 @@ def _rank(folder, rank, size, per_node, function, arguments):
 def on_ranks(folder, size, function, *arguments, per_node=None):
     """What `function(ranks, *arguments)` returns on each rank."""
     folder.mkdir(exist_ok=True)
-    place = {**cluster.loopback_collectives(), "CUDA_VISIBLE_DEVICES": ""}
+    place = cluster.loopback_collectives()
     processes = [
         fork(_rank, folder, rank, size, per_node or size, function, arguments, **place) for rank in range(size)
     ]

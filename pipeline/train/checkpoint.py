@@ -15,7 +15,7 @@ FORMAT = 1
 MARKER = "checkpoint.json"
 
 
-def save_checkpoint(path: str, state: "dict[str, Tensors]", record: dict[str, Any]) -> None:
+def save_checkpoint(path: str, state: "dict[str, Tensors]", log: bytes, record: dict[str, Any]) -> None:
     from safetensors.torch import save
 
     storage.remove(path)  # what a killed job left of it
@@ -24,7 +24,9 @@ def save_checkpoint(path: str, state: "dict[str, Tensors]", record: dict[str, An
         data = save(tensors)
         checksums[part] = hashlib.sha256(data).hexdigest()
         storage.write(f"{path}/{part}.safetensors", data)
-    storage.write_json(f"{path}/{MARKER}", {"format": FORMAT, **record, "sha256": checksums})
+    storage.write(f"{path}/metrics.jsonl", log)
+    digests = {"sha256": checksums, "metrics_sha256": hashlib.sha256(log).hexdigest()}
+    storage.write_json(f"{path}/{MARKER}", {"format": FORMAT, **record, **digests})
 
 
 class Checkpoint:
@@ -41,16 +43,24 @@ class Checkpoint:
     def tensors(self, part: str) -> "Tensors":
         from safetensors.torch import load
 
-        return load(self._read(part))
+        return load(self._part(part))
+
+    def log(self) -> bytes:
+        """The run's `metrics.jsonl` up to this step."""
+        return self._read("metrics.jsonl", self.record["metrics_sha256"])
 
     def verify(self) -> None:
+        self.log()
         for part in self.record["sha256"]:
-            self._read(part)
+            self._part(part)
 
-    def _read(self, part: str) -> bytes:
-        path = f"{self.path}/{part}.safetensors"
+    def _part(self, part: str) -> bytes:
+        return self._read(f"{part}.safetensors", self.record["sha256"][part])
+
+    def _read(self, name: str, sha256: str) -> bytes:
+        path = f"{self.path}/{name}"
         data = storage.read(path) if storage.is_file(path) else b""
-        if hashlib.sha256(data).hexdigest() != self.record["sha256"][part]:
+        if hashlib.sha256(data).hexdigest() != sha256:
             raise Damaged(path)
         return data
 

@@ -35,7 +35,8 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
         gan = Gan(config, frozen, ranks, latest.state() if latest else None)
         loader = batches(shards, config, start, ranks.rank, ranks.size, ranks.device)
 
-        with Recorder(run, config, shards, frozen, prompts, start, ranks) as recorder:
+        log = latest.log() if latest and ranks.rank == 0 else b""
+        with Recorder(run, config, shards, frozen, prompts, log, ranks) as recorder:
             if not latest:
                 recorder.checkpoint(gan.state(), 0)
             meter, due = Meter(config.train.batch_size, ranks), False

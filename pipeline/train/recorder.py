@@ -1,6 +1,7 @@
 """Writes a run's metrics, grids and checkpoints, in order, while training goes on."""
 
 import io
+import json
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,7 +28,7 @@ class Recorder:
     """Every rank calls it, and rank 0 does the writing. A failed write stops the run."""
 
     def __init__(
-        self, run: Run, config: Config, shards: Shards, frozen: Frozen, prompts: Sequence[str], start: int, ranks: Ranks
+        self, run: Run, config: Config, shards: Shards, frozen: Frozen, prompts: Sequence[str], log: bytes, ranks: Ranks
     ) -> None:
         self.run, self.config, self.prompts, self.text, self.ranks = run, config, prompts, frozen.text, ranks
         self.record = {
@@ -37,7 +38,8 @@ class Recorder:
         }
         self._pool = ThreadPoolExecutor(1, "tiger-recorder")
         self._pending: deque[Future[None]] = deque()
-        self._later(run.rewind_log, start)
+        self._log = log
+        self._later(storage.write, run.metrics_path, log)  # without what was logged after the checkpoint
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +49,7 @@ class Recorder:
             self._wait()
 
     def log(self, record: dict[str, float]) -> None:
-        self._later(self.run.log, record)
+        self._later(self._append, json.dumps(record).encode() + b"\n")
 
     def checkpoint(self, state: dict[str, Tensors], step: int) -> None:
         if self.ranks.rank == 0:
@@ -55,11 +57,15 @@ class Recorder:
             tiger = Tiger.from_weights(self.config, state["ema"], self.text, self.ranks.device)
             self._later(self._save, state, list(tiger.pixels(self.prompts, seed=0, count=PER_PROMPT)), step)
 
+    def _append(self, line: bytes) -> None:
+        storage.append(self.run.metrics_path, self._log, line)
+        self._log += line
+
     def _save(self, state: dict[str, Tensors], pictures: list[np.ndarray], step: int) -> None:
         png = io.BytesIO()
         captioned_grid(self.prompts, pictures).save(png, "PNG")
         storage.write(self.run.grid_path(step), png.getvalue())
-        save_checkpoint(self.run.checkpoint_path(step), state, {"step": step, **self.record})
+        save_checkpoint(self.run.checkpoint_path(step), state, self._log, {"step": step, **self.record})
         if step and np.std(pictures, axis=0, dtype=np.float32).mean() < COLLAPSED:
             self.run.note(
                 f"The generator has collapsed: at step {step} it draws one picture for all captions and noise."

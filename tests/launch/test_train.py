@@ -68,5 +68,6 @@ def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored
         ends_well(do(*submit, "launch/eval.sbatch", run, "--data", pictures))
     assert log.read_text().count("in a world of 2") == 2
     assert [step for step, _ in history(*only_run(run), "eval/fd_dinov2")] == [0, stopped, 40]
-    tiger("train", *command, folder / "whole")
-    assert losses(run) == pytest.approx(losses(folder / "whole"), rel=0.02)
+    assert [record["step"] for record in logged(run)] == list(range(1, 41))
+    tiger("train", *command, folder / "whole", "--train.steps", 10)  # later, the GAN has magnified the rounding
+    assert losses(run)[:10] == pytest.approx(losses(folder / "whole"), rel=1e-3)

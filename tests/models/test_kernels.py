@@ -1,4 +1,4 @@
-"""On a GPU if there is one, and otherwise in Triton's interpreter."""
+"""In Triton's interpreter, or on the GPU under `make test-gpu`."""
 
 import os
 import sys

@@ -12,7 +12,7 @@ from tiger_gan import Tiger, TigerError
 
 
 def near(a, b):
-    return np.abs(np.asarray(a).astype(int) - np.asarray(b)).max() <= (8 if torch.cuda.is_available() else 1)
+    return np.abs(np.asarray(a).astype(int) - np.asarray(b)).max() <= 1
 
 
 def test_load_takes_the_newest_checkpoints_average(trained):

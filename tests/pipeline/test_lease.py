@@ -7,14 +7,22 @@ from tests.forking import exit_codes, fork
 from tests.making import put, wait_until
 from tiger_gan.pipeline import lease
 
-ELSEWHERE = json.dumps({"token": "theirs", "host": "node7", "processes": "node7", "pid": 1})
+ELSEWHERE = json.dumps({"since": 2**62, "host": "node7", "processes": "node7", "pid": 1})
 
 
 def test_a_silent_claim_from_another_node_is_taken_over(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "DEAD_SECONDS", 1)
     with lease.leased(str(put(tmp_path, {lease.NAME: ELSEWHERE}))):
-        assert "theirs" not in (tmp_path / lease.NAME).read_text()
+        assert "node7" not in (tmp_path / lease.NAME).read_text()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dead_jobs_late_upload_does_not_end_its_successor(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease.os, "_exit", pytest.fail)
+    with lease.leased(str(tmp_path)):
+        lease.storage.write_json(f"{tmp_path}/{lease.NAME}", {**json.loads(ELSEWHERE), "since": 1})
+        wait_until(lambda: "node7" not in (tmp_path / lease.NAME).read_text(), seconds=10)
 
 
 def hold(folder):

@@ -25,7 +25,7 @@ def test_listing_appending_and_removing(folder):
     assert storage.names(folder) == []
     for name in ("1/a", "10/a", "1.txt"):
         storage.write(f"{folder}/{name}", b"abc")
-    storage.append(f"{folder}/1.txt", b"def")
+    storage.append(f"{folder}/1.txt", b"abc", b"def")
     storage.remove(f"{folder}/1"), storage.remove(f"{folder}/none")
     assert storage.sizes(folder) == {"1.txt": 6, "10/a": 3}
     assert storage.read_ranges([(f"{folder}/1.txt", 2, 5), (f"{folder}/10/a", 0, 1)]) == [b"cde", b"a"]

@@ -29,7 +29,7 @@ def test_scores_carry_their_protocol_and_ignore_the_batch_size(trained, pictures
     monkeypatch.setattr(scorer, "BATCH", 7)
     again = evaluate(capsys, trained, "--data", pictures, "--samples", 25)
     assert again["protocol"] == protocol
-    assert again["scores"] == pytest.approx(result["scores"], rel=1e-2 if torch.cuda.is_available() else 1e-4)
+    assert again["scores"] == pytest.approx(result["scores"], rel=1e-4)
     assert list(evaluate(capsys, trained, "--data", pictures, "--metrics", "clip_score")["scores"]) == ["clip_score"]
 
 

@@ -33,7 +33,7 @@ def test_half_written_files_are_not_resumed_from(trained, shards, tmp_path):
     (run / "checkpoints/00000006/checkpoint.json").unlink()
     put(
         run,
-        {"checkpoints/00000006/ema.safetensors": "half", "metrics.jsonl": (run / "metrics.jsonl").read_text()[:-30]},
+        {"checkpoints/00000006/ema.safetensors": "half", "metrics.jsonl": (run / "metrics.jsonl").read_text()[:700]},
     )
     assert find_checkpoint(run).step == 3
     tiger("train", *SHORT, "--data", shards, "--run", run)

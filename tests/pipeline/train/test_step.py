@@ -72,7 +72,7 @@ def test_compiled_bf16_follows_fp32(quick_compile):
     assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it takes a GPU, and `make test-gpu`")
 def test_the_gpu_path_follows_the_cpu():
     fast, exact = first_gradients(device=torch.device("cuda")), first_gradients()
     assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
