@@ -46,8 +46,8 @@ def train(config: Config, data: str, folder: str) -> None:
 
 def pretrain(
     config: Config, source: str, eval_source: str, folder: str, split: str | None = None, eval_split: str | None = None
-) -> list[dict[str, Any]]:
-    """Shards, trains and scores on Ray. Returns each checkpoint's result, oldest first."""
+) -> None:
+    """Shards, trains and scores on Ray."""
     run = Run(folder)
     run.check(config)
     shards = work = None
@@ -79,11 +79,10 @@ def pretrain(
         _train(config, shards, run, prompts, on_ray=True)
         log.info("Training is done. Waiting for the last scores.")
         series = cluster.get(scoring)
-    results = [storage.read_json(run.score_path(series, step)) for step in run.numbers(f"scores/{series}")]
-    for result in results:
+    for step in run.numbers(f"scores/{series}"):
+        result = storage.read_json(run.score_path(series, step))
         scores = "  ".join(f"{name} {value:.4g}" for name, value in result["scores"].items())
-        log.info("step %7d  %s", result["protocol"]["step"], scores)
-    return results
+        log.info("step %7d  %s", step, scores)
 
 
 def _check(config: Config, run: Run, origin: str) -> None:
