@@ -9,7 +9,8 @@ import torch
 from .config import Config
 from .data.loader import Batch
 from .errors import TigerError
-from .pretrained import load_frozen, tokenize
+from .pretrained import load_frozen
+from .tokens import tokenize
 from .train.launcher import join_world, launched_rank
 from .train.step import Gan
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from . import commands
-from .config import METRICS, MIN_SIZE
+from .config import METRICS
+from .data.options import Fetching, Options
 from .errors import Stopped, TigerError
 from .recipes import RECIPES
 
@@ -37,6 +38,28 @@ def _metrics(text: str) -> list[str]:
     return names
 
 
+def _within(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} should be from {least:g} to {most:g}")
+        return float(text)
+
+    return number
+
+
+def _source_flags(add: Callable[..., object]) -> None:
+    add("--split", help=f"{SPLIT} (default: the training one)")
+    add("--captions", metavar="TABLE", help="a side table whose captions replace the source's, by URL or key")
+    add("--caption_column", metavar="NAME", help="the column with the captions: the side table's, if there is one")
+    add("--allow_private", action="store_true", help="also fetch URLs whose addresses are not public")
+    for name, kind, meaning in (
+        ("per_host", _at_least(1), "connections to one host"),
+        ("deadline", _within(0.1, 3600), "seconds for one URL"),
+        ("min_yield", _within(0, 1), "stop if a smaller share of the URLs gives a picture"),
+    ):
+        add(f"--{name}", type=kind, default=getattr(Fetching, name), help=f"{meaning} (default: %(default)s)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tiger", description="Train the TIGER text-to-image GAN. Any path may be local or s3://.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -56,17 +79,26 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", default="runs/demo", help="the folder to fill (default: %(default)s)")
 
     add = command("shard", commands.shard, "turn captioned pictures into training shards, on Ray")
-    add("source", help="a folder of pictures, webdataset tars, COCO or CUB")
-    add("out", help="a new folder, or that of an unfinished try")
-    add("--split", help=f"{SPLIT} (default: the training one)")
-    add("--size", type=_at_least(64), default=256, help="the stored pictures' shorter side (default: %(default)s)")
+    add("source", help="webdataset tars (a quoted pattern or HTTP too), a list of URLs, Parquet, pictures, COCO or CUB")
+    add("out", help="a new folder, or that of an earlier try")
+    add(
+        "--size",
+        type=_at_least(64),
+        default=Options.size,
+        help="the stored pictures' shorter side (default: %(default)s)",
+    )
     add(
         "--min_size",
         type=_at_least(1),
-        default=MIN_SIZE,
+        default=Options.min_size,
         help="reject a shorter side below this (default: %(default)s)",
     )
     add("--dry_run", action="store_true", help="print the layout and the number of rows as JSON, and write nothing")
+    _source_flags(add)
+
+    add = command("inspect", commands.inspect, "verify shards or a run, and show what is in them")
+    add("path", help="a folder that `tiger shard` made, or a run")
+    add("--sheet", help="a new PNG for the shards' contact sheet (default: contact-sheet.png, here)")
 
     add = command("train", commands.train, "train on shards", SETTINGS)
     add("--config", required=True, help=config)
@@ -78,8 +110,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--source", required=True, help="what `tiger shard` takes, or what it made")
     add("--eval_source", required=True, help="held-out captioned pictures, such as COCO")
     add("--run", required=True, help=run)
-    add("--split", help=f"{SPLIT} (default: the training one)")
-    add("--eval_split", help="the same for --eval_source (default: the validation or test one)")
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
 
     add = command("eval", commands.evaluate, "score a model, as JSON", "Settings can follow as --eval.key VALUE.")
     add("model", help=model)
@@ -114,7 +146,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         args, settings = _parser().parse_known_args(argv)
         if settings and not args.parser.epilog:  # only the commands that take settings say so in their help
-            args.parser.error(f"unknown arguments: {' '.join(settings)}")
+            hint = "" if settings[0].startswith("-") else " (put a pattern of files in quotes)"
+            args.parser.error(f"unknown arguments: {' '.join(settings)}{hint}")
         args.settings = settings
         args.work(args)
     except (TigerError, OSError) as error:

@@ -8,11 +8,16 @@ import shutil
 import socket
 import sys
 import tempfile
+from collections.abc import Callable, Generator, Iterable
+from itertools import islice, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from . import storage
 from .errors import TigerError
+
+T = TypeVar("T")
+MAX_THREADS = 8  # beyond which the interpreter's lock is the limit
 
 
 def connect() -> Any:
@@ -74,6 +79,45 @@ def get(reference: Any) -> Any:
         if isinstance(error.cause, TigerError | OSError):
             raise error.cause from None
         raise
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError) as error:
+        raise TigerError(f"A worker was lost again and again: {error} The same command goes on.") from None
+
+
+class Crew:
+    """The workers for a number of jobs: Ray's, or this process alone where starting a Ray would gain nothing."""
+
+    def __init__(self, jobs: int, cpus: float = 1, small: bool = False) -> None:
+        self.cpus, self.ray = cpus, None
+        nodes = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+        if "RAY_ADDRESS" in os.environ or (jobs > 1 and not small):
+            self.ray = connect()
+            nodes = [int(node["Resources"].get("CPU", 0)) for node in self.ray.nodes() if node["Alive"]]
+        self.size = max(1, min(jobs, int(sum(nodes) / cpus))) if self.ray else 1  # jobs at once
+        self.threads = max(1, min(MAX_THREADS, max(nodes), sum(nodes) // self.size))  # for each
+
+    def each(self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Generator[T, None, None]:
+        """Results as they come. After a failure, the jobs that were handed out end first, so none is left writing."""
+        if not (ray := self.ray):
+            yield from starmap(function, jobs)
+            return
+        task, shared = ray.remote(num_cpus=self.cpus)(_call), ray.put(function)
+        jobs, pending = iter(jobs), list[Any]()
+        try:
+            while True:
+                room = 2 * max(1, int(ray.cluster_resources().get("CPU", 0) / self.cpus)) - len(pending)
+                pending += [task.remote(shared, *job) for job in islice(jobs, max(room, 0))]
+                if not pending:
+                    return
+                (ready,), pending = ray.wait(pending)
+                yield get(ready)
+        except (Exception, GeneratorExit):
+            if pending:
+                ray.wait(pending, num_returns=len(pending))
+            raise
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
 
 
 def check_shared(path: str) -> None:

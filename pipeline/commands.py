@@ -4,9 +4,9 @@ import io
 import json
 import re
 from argparse import Namespace
-from itertools import count
 
-from . import cluster, storage
+from . import storage
+from .data.options import Fetching, Options
 from .errors import TigerError
 from .recipes import load_config, with_flags
 from .run import Run, find_checkpoint
@@ -19,16 +19,37 @@ def demo(args: Namespace) -> None:
 
 
 def shard(args: Namespace) -> None:
-    from .data import sharding
-    from .data.sources import open_source
+    from .data.plan import plan, survey
+    from .data.sharding import shard
 
-    cluster.check_lasting(args.out)
-    source = open_source(args.source, args.split)
+    options = _sharding(args, size=args.size, min_size=args.min_size)
     if args.dry_run:
-        rows = sum(1 for _ in source.rows())
-        print(json.dumps({"layout": source.layout, "split": source.split, "rows": rows, "shards": len(source.parts)}))
+        print(json.dumps(survey(args.source, options)))
     else:
-        sharding.shard(sharding.plan(source, args.out, args.size, args.min_size))
+        shard(plan(args.source, args.out, options))
+
+
+def _sharding(args: Namespace, **sizes: int) -> Options:
+    fetching = Fetching(args.allow_private, args.per_host, args.deadline, args.min_yield)
+    return Options(args.split, captions=args.captions, caption_column=args.caption_column, fetching=fetching, **sizes)
+
+
+def inspect(args: Namespace) -> None:
+    run = Run(args.path)
+    if storage.is_file(run.marker):
+        from .overview import inspect_run
+
+        lines = inspect_run(run)
+    else:
+        from .data.inspection import inspect_shards
+        from .data.shards import Shards
+
+        sheet = storage.resolve(args.sheet or storage.unused_name(storage.names("."), "contact-sheet", ".png"))
+        if storage.exists(sheet):
+            raise TigerError(f"{sheet} is there already. Name a new file with --sheet.")
+        lines = inspect_shards(Shards(args.path), sheet)
+    for line in lines:
+        print(line, flush=True)
 
 
 def train(args: Namespace) -> None:
@@ -41,7 +62,12 @@ def pretrain(args: Namespace) -> None:
     from . import job
 
     job.pretrain(
-        load_config(args.config, args.settings), args.source, args.eval_source, args.run, args.split, args.eval_split
+        load_config(args.config, args.settings),
+        args.source,
+        args.eval_source,
+        args.run,
+        _sharding(args),
+        args.eval_split,
     )
 
 
@@ -88,8 +114,7 @@ def generate(args: Namespace) -> None:
         wanted, Tiger.load(checkpoint.path).pixels(args.prompts, args.seed, args.count), strict=True
     ):
         stem = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "picture"
-        names = (f"{stem}_seed{seed}{f'_{copy}' if copy > 1 else ''}.png" for copy in count(1))
-        taken.add(name := next(name for name in names if name not in taken))
+        taken.add(name := storage.unused_name(taken, f"{stem}_seed{seed}", ".png"))
         png, notes = io.BytesIO(), PngInfo()
         notes.add_text("prompt", prompt.encode(errors="replace").decode())
         notes.add_text("seed", str(seed))

@@ -29,7 +29,6 @@ MAY_CHANGE = (
     "tracking.",
 )
 METRICS = ("fd_dinov2", "clip_score")
-MIN_SIZE = 64  # px; a picture with a shorter side is rejected
 
 
 class Section(BaseModel):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from . import cluster, job, storage
 from .data import twemoji
+from .data.options import Options
 from .data.sources import open_source
 from .errors import TigerError
 from .recipes import load_config
@@ -31,7 +32,7 @@ def demo(out: str, flags: Sequence[str]) -> None:
     prompts = config.tracking.prompts or sorted({caption.split()[0]: caption for caption in captions}.values())
     config = config.model_copy(update={"tracking": config.tracking.model_copy(update={"prompts": tuple(prompts)})})
     os.environ.pop("RAY_ADDRESS", None)
-    job.pretrain(config, pictures, pictures, run.root)
+    job.pretrain(config, pictures, pictures, run.root, Options())
     tiger = "tiger" if shutil.which("tiger") == sys.argv[0] else shlex.quote(sys.argv[0])
     print(f"Pictures:   {run.grid_path(config.train.steps)}")
     print(f"Draw more:  {tiger} generate {shlex.quote(run.root)} 'green heart' --out pictures")

@@ -13,8 +13,9 @@ from ..models.towers import TextTower
 from . import chance
 from .config import Config
 from .errors import TigerError
-from .pretrained import check_identity, identity, load_network, text_tower, tokenize
+from .pretrained import check_identity, identity, load_network, text_tower
 from .run import find_checkpoint
+from .tokens import tokenize
 from .train.checkpoint import Checkpoint
 from .train.networks import build_generator
 from .train.ranks import best_device

@@ -7,21 +7,21 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 PER_PROMPT = 4
-COLUMNS = 3
 GAP = 12
 LINES = 2
 
 
-def captioned_grid(captions: Sequence[str], pictures: Sequence[np.ndarray]) -> Image.Image:
+def captioned_grid(captions: Sequence[str], pictures: Sequence[np.ndarray], columns: int = 3) -> Image.Image:
     """One strip of pictures for each caption."""
     per_caption, side = len(pictures) // len(captions), min(256, max(128, len(pictures[0])))
-    font = ImageFont.load_default(side // 7)
-    width, height = per_caption * side + GAP, side + LINES * (side // 7 + 4) + GAP
+    letter = min(side // 7, per_caption * side // 18)
+    font = ImageFont.load_default(letter)
+    width, height = per_caption * side + GAP, side + LINES * (letter + 4) + GAP
     sheet = Image.new(
-        "RGB", (min(COLUMNS, len(captions)) * width + GAP, -(-len(captions) // COLUMNS) * height + GAP), "#e8e8e8"
+        "RGB", (min(columns, len(captions)) * width + GAP, -(-len(captions) // columns) * height + GAP), "#e8e8e8"
     )
     for i, caption in enumerate(captions):
-        left, top = GAP + i % COLUMNS * width, GAP + i // COLUMNS * height
+        left, top = GAP + i % columns * width, GAP + i // columns * height
         for j in range(per_caption):
             sheet.paste(Image.fromarray(pictures[i * per_caption + j]).resize((side, side)), (left + j * side, top))
         ImageDraw.Draw(sheet).text((left, top + side + 2), _wrap(caption, font, width - GAP), "black", font)

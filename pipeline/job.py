@@ -3,17 +3,20 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from . import cluster, storage
-from .chance import Purpose, generator
-from .config import MIN_SIZE, Config
+from . import cluster, storage, streams
+from .config import Config
 from .data import sharding
+from .data.options import Options
+from .data.plan import plan
 from .data.shards import Shards, is_sharded
 from .data.sources import open_source
 from .errors import Stopped, TigerError
+from .overview import score_lines
 from .reporting import showing_notes, showing_progress
 from .run import Run
 from .stopping import stopping_on_term
@@ -27,7 +30,8 @@ GRID_PROMPTS = 12
 
 def train(config: Config, data: str, folder: str) -> None:
     """In this process, as one rank of a launcher, or on Ray with `parallel.workers`."""
-    run, shards, rank = Run(folder), Shards(data), launched_rank()
+    run, rank = Run(folder), launched_rank()
+    shards = _open_shards(data, run)
     on_ray = rank is None and (config.parallel.workers or 1) > 1
     if not on_ray:
         check_world(config)
@@ -40,23 +44,31 @@ def train(config: Config, data: str, folder: str) -> None:
     if on_ray:
         _check_cluster(config)
     with _claimed(run, config):
-        _train(config, shards, run, config.tracking.prompts or _captions_of(shards), on_ray)
+        _train(
+            config,
+            shards,
+            run,
+            config.tracking.prompts or [sample.captions[0] for sample in shards.some(GRID_PROMPTS)],
+            on_ray,
+        )
     log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
 
 
 def pretrain(
-    config: Config, source: str, eval_source: str, folder: str, split: str | None = None, eval_split: str | None = None
+    config: Config, source: str, eval_source: str, folder: str, options: Options, eval_split: str | None = None
 ) -> None:
     """Shards, trains and scores on Ray."""
     run = Run(folder)
     run.check(config)
     shards = work = None
-    if is_sharded(storage.resolve(source)):
-        shards = Shards(source)
+    if not streams.is_web(source) and is_sharded(storage.resolve(source)):
+        if options.captions:
+            raise TigerError(f"{source} is sharded already. Give --captions to `tiger shard`, with a new folder.")
+        shards = _open_shards(source, run)
         _check(config, run, shards.origin)
         _check_shards(config, run, shards)
     else:
-        work = sharding.plan(open_source(source, split), f"{run.root}/shards", config.model.size, MIN_SIZE)
+        work = plan(source, f"{run.root}/shards", replace(options, size=config.model.size))
         _check(config, run, work.origin)
     held_out = open_source(eval_source, eval_split, held_out=True, flag="--eval_split")
     captioned = (row.captions[0] for row in held_out.rows() if row.captions)
@@ -70,8 +82,8 @@ def pretrain(
         log.info("Loading the scoring networks and the reference pictures.")
         cluster.get(evaluator.prepare.remote())
         if work:
-            sharding.shard(work)
-            shards = Shards(work.out)
+            sharding.shard(work, retry=False)
+            shards = _open_shards(work.out, run)
             _check_shards(config, run, shards)
         assert shards
         scoring = evaluator.follow.remote()
@@ -79,10 +91,14 @@ def pretrain(
         _train(config, shards, run, prompts, on_ray=True)
         log.info("Training is done. Waiting for the last scores.")
         series = cluster.get(scoring)
-    for step in run.numbers(f"scores/{series}"):
-        result = storage.read_json(run.score_path(series, step))
-        scores = "  ".join(f"{name} {value:.4g}" for name, value in result["scores"].items())
-        log.info("step %7d  %s", step, scores)
+    for line in score_lines(run, series):
+        log.info("%s", line)
+
+
+def _open_shards(data: str, run: Run) -> Shards:
+    """A run keeps to the samples that it began with, though more of a list's links may have been fetched since."""
+    latest = run.latest()
+    return Shards(data, as_of=latest.record["data"]["fingerprint"] if latest else None)
 
 
 def _check(config: Config, run: Run, origin: str) -> None:
@@ -124,11 +140,6 @@ def _claimed(run: Run, config: Config) -> Iterator[None]:
     with run.claimed(config, tracked), showing_notes(run):
         set_aside_damaged(run)
         yield
-
-
-def _captions_of(shards: Shards) -> list[str]:
-    numbers = generator(0, Purpose.PROMPTS).choice(shards.samples, min(GRID_PROMPTS, shards.samples), replace=False)
-    return [sample.captions[0] for sample in shards.read(numbers).values()]
 
 
 def _train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], on_ray: bool) -> None:

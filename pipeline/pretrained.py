@@ -5,7 +5,6 @@ import logging
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 from open_clip.model import CLIP
 from open_clip.transformer import VisionTransformer as ClipTransformer
 from timm.models.vision_transformer import VisionTransformer
-from torch import Tensor, nn
+from torch import nn
 
 from ..models.towers import ClipTower, TextTower, TimmTower, Towers, VisionTower
 from .config import Config, Network
@@ -150,12 +149,3 @@ def check_identity(found: Identity, recorded: Identity) -> None:
             f"The weights of {found['name']} here are not those that the checkpoint was trained with "
             f"({found['sha256'][:12]}, not {recorded['sha256'][:12]}). Point HF_HOME at the cache that training used."
         )
-
-
-_tokenizer = cache(open_clip.SimpleTokenizer)
-
-
-def tokenize(captions: Sequence[str]) -> Tensor:
-    """At most 77 tokens each, cut after the longest. CC12M's `<PERSON>`, which stands for a name, becomes a word."""
-    tokens = _tokenizer()([caption.replace("<PERSON>", "person") for caption in captions])
-    return tokens[:, : int(tokens.argmax(dim=1).max()) + 1]

@@ -7,9 +7,10 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
 
@@ -107,15 +108,17 @@ def names(folder: str) -> list[str]:
 
 
 @_patient
-def sizes(folder: str) -> dict[str, int]:
+def sizes(folder: str, depth: int | None = None) -> dict[str, int]:
     """Every file below `folder`, through links too, by its relative path. Hidden files and folders are left out."""
     if not is_local(folder):
         start = len(folder.removeprefix("s3://")) + 1
-        found = {path[start:]: info["size"] for path, info in filesystem(folder).find(folder, detail=True).items()}
+        found = {
+            path[start:]: info["size"] for path, info in filesystem(folder).find(folder, depth, detail=True).items()
+        }
         return {name: size for name, size in sorted(found.items()) if "/." not in f"/{name}"}
 
     def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, int]]:
-        if (real := os.path.realpath(path)) in above:  # a link back to a folder above
+        if (real := os.path.realpath(path)) in above or len(above) == depth:  # the first: a link back to a folder above
             return
         for entry in list(os.scandir(path)):
             if entry.name.startswith("."):
@@ -144,7 +147,12 @@ def read_text(path: str) -> str:
     try:
         return read(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise TigerError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+        raise not_utf8(path, error) from None
+
+
+def not_utf8(path: str, error: UnicodeDecodeError) -> TigerError:
+    near = bytes(error.object[max(0, error.start - 30) : error.start + 10])
+    return TigerError(f"{path} is not UTF-8 text, at {near!r}. Save it as UTF-8.")
 
 
 def read_json(path: str) -> Any:
@@ -227,8 +235,14 @@ def remove(path: str) -> None:
         Path(path).unlink(missing_ok=True)
 
 
+def unused_name(taken: Container[str], stem: str, ending: str) -> str:
+    """`STEM.png`, or else `STEM_2.png` and so on."""
+    names = (f"{stem}{f'_{copy}' if copy > 1 else ''}{ending}" for copy in count(1))
+    return next(name for name in names if name not in taken)
+
+
 def remove_partial(folder: str) -> None:
     """The unfinished files that a killed writer left in `folder`."""
     if is_local(folder):
-        for file in Path(folder).glob(f"*{PARTIAL}"):
+        for file in Path(folder).rglob(f"*{PARTIAL}"):
             file.unlink()

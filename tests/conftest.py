@@ -48,3 +48,13 @@ def trained(shards, tmp_path_factory):
 def quick_compile(monkeypatch):
     """Traces as on a GPU, but builds no C++, which takes minutes."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+
+
+@pytest.fixture
+def web(monkeypatch):
+    from tests.web import serving
+
+    monkeypatch.setattr("tiger_gan.pipeline.data.download.PAUSES", (0.01, 0.01))
+    monkeypatch.setattr("tiger_gan.pipeline.streams.PAUSE_SECONDS", 0)
+    with serving() as server:
+        yield server

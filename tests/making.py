@@ -6,16 +6,19 @@ import subprocess
 import sys
 import tarfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
 
 from tiger_gan.pipeline import cli
 from tiger_gan.pipeline.data.loader import Batch
-from tiger_gan.pipeline.pretrained import tokenize
+from tiger_gan.pipeline.data.shards import Shards
+from tiger_gan.pipeline.tokens import tokenize
 from tiger_gan.pipeline.train.networks import build_discriminator, build_generator
 
 ROOT = Path(__file__).parents[1]
@@ -135,3 +138,28 @@ def contents(root):
 
 def logged(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def manifest(root):
+    return json.loads((root / "manifest.json").read_text())
+
+
+def reasons(root):
+    """Each rejected row's source and reason, once the rows are seen to add up."""
+    rows = [json.loads(line) for line in (root / "rejected.jsonl").read_text().splitlines()]
+    found = manifest(root)
+    assert found["rejected"] == Counter(row["reason"] for row in rows)
+    assert found["rows"] == len(stored(root)) + len(rows)
+    return {row["source"]: row["reason"] for row in rows}
+
+
+def stored(root):
+    """Each sample's source and captions, in order."""
+    shards = Shards(str(root))
+    return [(sample.source, sample.captions) for _, sample in sorted(shards.read(range(shards.samples)).items())]
+
+
+def parquet_of(columns, **options):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file, **options)
+    return file.getvalue()

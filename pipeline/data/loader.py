@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from ..chance import Purpose, generator
 from ..config import Config
-from ..pretrained import tokenize
+from ..tokens import tokenize
 from .order import Order
 from .shards import Sample, Shards
 
 T = TypeVar("T")
+STREAMS_AT_ONCE = 4
+PICTURES_AHEAD = 256  # decoded; or one batch, if that is more
 
 
 class Batch(NamedTuple):
@@ -42,24 +45,37 @@ def batches(
     share = train.groups // world_size
     streams = range(rank * share, (rank + 1) * share)
 
-    def windows() -> Iterator[list[list[list[Sample]]]]:
+    def pieces() -> Iterator[deque[list[list[Sample]]]]:
+        """For a few streams at a time, their groups for each step of a window."""
         step = start
         while True:
-            numbers = np.stack([order.window(step, stream) for stream in streams], axis=1)  # (steps, streams, group)
-            samples = shards.read(numbers.flat)
-            yield [[[samples[number] for number in group] for group in groups] for groups in numbers.tolist()]
+            for first in range(0, share, STREAMS_AT_ONCE):
+                numbers = np.stack([order.window(step, s) for s in streams[first : first + STREAMS_AT_ONCE]], axis=1)
+                samples = shards.read(numbers.flat)
+                yield deque([[samples[n] for n in group] for group in groups] for groups in numbers.tolist())
+                del samples
             step += len(numbers)
 
     def decoded() -> Iterator[Batch]:
-        steps = (groups for window in _ahead(windows(), 1) for groups in window)
-        for step, groups in enumerate(steps, start):
+        for step, groups in enumerate(_by_step(_ahead(pieces(), 1), -(-share // STREAMS_AT_ONCE)), start):
             batch = _assemble(groups, [generator(config.seed, Purpose.GROUP, step, s) for s in streams], config)
             if device and device.type == "cuda":
                 with torch.cuda.device(device):  # this thread's own would be GPU 0, on every rank
                     batch = Batch(*(tensor.pin_memory() for tensor in batch))
             yield batch
 
-    return _ahead(decoded(), 3)
+    return _ahead(decoded(), max(1, min(3, PICTURES_AHEAD // (share * train.group_size))))
+
+
+def _by_step(pieces: Iterator[deque[list[T]]], count: int) -> Iterator[list[T]]:
+    """Joins each window's `count` pieces. The next window comes in as this one is used up, so about one is held."""
+    window = list(islice(pieces, count))
+    while True:
+        steps, following = len(window[0]), list[deque[list[T]]]()
+        for step in range(1, steps + 1):
+            yield [group for piece in window for group in piece.popleft()]
+            following += islice(pieces, count * step // steps - len(following))
+        window = following
 
 
 def _assemble(groups: list[list[Sample]], chances: list[np.random.Generator], config: Config) -> Batch:

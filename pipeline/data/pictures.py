@@ -5,6 +5,8 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
+import simplejpeg
+from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image, ImageCms, ImageOps
 
 from .sources.rows import Rejected, Row
@@ -12,28 +14,30 @@ from .sources.rows import Rejected, Row
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")  # Pillow would hand some others to outside programs
 MAX_PIXELS = 100_000_000
 MAX_ASPECT = 1.5  # of a stored picture; training crops a square from anywhere in it
+QUALITY = 95
+# Pillow's antialiased bicubic about the centre, in vector instructions: five times as fast.
+BICUBIC = ResizeOptions(ResizeAlg.convolution(FilterType.catmull_rom), fit_into_destination=True)
+# About the size, which is checked here, and odd EXIF. (`catch_warnings` is not safe on threads.)
+warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")
 
 
 def decode(row: Row, min_size: int = 1, at_least: int | None = None) -> Image.Image:
     """With `at_least`, a large JPEG may be decoded smaller, which is much faster, but never below that size."""
     data = row.read()
     try:
-        with warnings.catch_warnings(action="ignore"):  # about the size, checked here, and odd EXIF
-            picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-            if picture.width * picture.height > MAX_PIXELS:
-                raise Rejected("too large")
-            if row.box:
-                left, top, right, bottom = row.box
-                picture = picture.crop(
-                    (max(left, 0), max(top, 0), min(right, picture.width), min(bottom, picture.height))
-                )
-            if min(picture.size) < min_size:
-                raise Rejected("too small")
-            if at_least:
-                picture.draft(None, (at_least, at_least))
-            picture.load()
-            ImageOps.exif_transpose(picture, in_place=True)
-            return _srgb(picture)
+        picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if picture.width * picture.height > MAX_PIXELS:
+            raise Rejected("too large")
+        if row.box:
+            left, top, right, bottom = row.box
+            picture = picture.crop((max(left, 0), max(top, 0), min(right, picture.width), min(bottom, picture.height)))
+        if min(picture.size) < min_size:
+            raise Rejected("too small")
+        if at_least:
+            picture.draft(None, (at_least, at_least))
+        picture.load()
+        ImageOps.exif_transpose(picture, in_place=True)
+        return _srgb(picture)
     except Image.DecompressionBombError:
         raise Rejected("too large") from None
     except (Rejected, MemoryError):
@@ -65,11 +69,10 @@ def for_shard(row: Row, size: int, min_size: int) -> bytes:
     """A JPEG whose shorter side is `size`."""
     picture = decode(row, min_size, at_least=size)
     width, height = (round(size * min(side / min(picture.size), MAX_ASPECT)) for side in picture.size)
-    file = io.BytesIO()
-    fitted = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
-    fitted.info.clear()
-    fitted.save(file, "JPEG", quality=95)
-    return file.getvalue()
+    fitted = ImageData(width, height, PixelType.U8x3)
+    Resizer().resize(ImageData(*picture.size, PixelType.U8x3, picture.tobytes()), fitted, BICUBIC)
+    pixels = np.frombuffer(fitted.get_buffer(), np.uint8).reshape(height, width, 3)
+    return simplejpeg.encode_jpeg(pixels, QUALITY, colorsubsampling="420", fastdct=False)
 
 
 def square(row: Row, size: int) -> np.ndarray:

@@ -1,131 +1,109 @@
 """Shards a whole source on Ray: one task a part, resumably, with the manifest written last."""
 
-import hashlib
-import json
 import logging
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from .. import cluster, storage
+import numpy as np
+
+from .. import cluster, lease, storage
 from ..errors import TigerError
 from ..progress import Progress
-from .shards import FORMAT, index_path, tar_path, write_shard
-from .sources.rows import Part, Source
+from . import manifest, placeholders
+from .parts import PartWriter
+from .plan import Plan
+from .receipts import Receipt, read_marks, remove_shard, still_failing, totals
+from .shards import FORMAT
+from .sources import lists
+from .sources.rows import Part
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Sharding:
-    source: Source
-    out: str
-    size: int
-    min_size: int
-    digests: dict[str, str]  # each shard's name -> the digest of its part and the sizes
-    done: dict[str, dict[str, Any]]  # receipts of the shards that are finished already
-    manifest: dict[str, Any] | None  # if all of them are
+def shard(work: Plan, retry: bool = True) -> dict[str, Any]:
+    """Does what is left, and returns the manifest. With `retry`, a finished list's passing failures are left too.
 
-    @property
-    def origin(self) -> str:
-        """Names the data set before it is written, as the fingerprint does afterwards."""
-        return hashlib.sha256("".join(self.digests.values()).encode()).hexdigest()
+    What they bring goes into further shards. One that a manifest names never changes: a run may be reading it.
+    """
+    done, finished = work.so_far()
+    if finished and not (retry and (len(still_failing(done.values())) or len(done) > manifest.receipts_in(finished))):
+        log.info("%s already holds these %s samples.", work.out, f"{finished['samples']:,}")
+        return finished
+    with lease.leased(work.out):
+        done, finished = work.so_far()  # the folder's last holder may have gone on meanwhile
+        _write_parts(work, done)
+        marks = read_marks(work.out, done)
+        unwanted = placeholders.find(marks.values(), work.source.downloads)
+        published = {entry["name"] for entry in finished["shards"]} if finished else set()
+        _take_out(work.out, unwanted, {name: marks[name] for name in marks.keys() - published}, done)
+        kept = [part[~placeholders.among(part, unwanted)] for part in marks.values()] if work.table else []
+        return manifest.finish(work, done, kept, finished)
 
 
-def plan(source: Source, out: str, size: int, min_size: int) -> Sharding:
-    """Works out what is left to do. Refuses a folder that holds anything but this same work, and changes nothing."""
-    out = storage.resolve(out)
-    if storage.is_file(out) or (storage.names(out) and not storage.is_file(f"{out}/index/plan.json")):
-        raise TigerError(f"{out} already holds something else. Name a new or empty folder.")
-    with ThreadPoolExecutor(16) as pool:
-        parts = pool.map(lambda part: f"{part.digest()}-{size}-{min_size}", source.parts)
-        digests = {f"{number:06d}": digest for number, digest in enumerate(parts)}
-        names = [name for file in storage.names(f"{out}/index") if (name := file.removesuffix(".json")).isdigit()]
-        receipts = dict(zip(names, pool.map(lambda name: storage.read_json(_receipt(out, name)), names), strict=True))
-    done = {name: receipt for name, receipt in receipts.items() if receipt["part"] == digests.get(name)}
-    finished = storage.is_file(f"{out}/manifest.json")
-    if any(receipts[name]["samples"] for name in receipts.keys() - done.keys()) or (
-        finished and not receipts.keys() == done.keys() == digests.keys()
+def _write_parts(work: Plan, done: dict[str, Receipt]) -> None:
+    failing = still_failing(done.values())
+    first = 1 + max(map(int, [*work.digests, *done]), default=0)
+    retries = [f"{first + i:06d}" for i in range(-(-len(failing) // lists.PART_ROWS))]
+    _clear_unfinished(work, done, [*work.digests, *retries])
+    if not (left := len(work.digests.keys() - done.keys()) + len(retries)):
+        return
+    # A download mostly waits, so two share a processor.
+    crew, fetching = cluster.Crew(left, cpus=0.5 if work.source.downloads else 1), work.options.fetching
+    options = replace(work.options, fetching=replace(fetching, per_host=max(1, fetching.per_host // crew.size)))
+    lookup = work.table.build(f"{work.out}/index/captions") if work.table else None
+    if retries:
+        log.info("%s links failed before for reasons that may pass, and are tried again.", f"{len(failing):,}")
+    jobs = _jobs(work, set(done), retries, failing)
+    with (
+        Progress("Sharding", "shard", len(done) + left, len(done)) as progress,
+        closing(crew.each(PartWriter(work.out, options, crew.threads, lookup), jobs)) as receipts,
     ):
-        raise TigerError(f"{out} holds shards of another source, split or size. Name a new folder.")
-    manifest = storage.read_versioned(f"{out}/manifest.json", FORMAT) if finished else None
-    return Sharding(source, out, size, min_size, digests, done, manifest)
+        rows, samples = totals(done.values())
+        progress.show(len(done))
+        for receipt in receipts:
+            done[receipt.name] = receipt
+            rows, samples = rows + receipt.new_rows, samples + receipt.samples
+            progress.show(len(done), note=f"{samples:,} samples, {samples / max(rows, 1):.0%} of the rows")
+            if receipt.name in work.digests:
+                manifest.check_yield(work, [receipt])
 
 
-def shard(work: Sharding) -> dict[str, Any]:
-    """Does what the plan has left, and returns the manifest."""
-    if work.manifest:
-        log.info("%s already holds these %s samples.", work.out, f"{work.manifest['samples']:,}")
-        return work.manifest
-    ray = cluster.connect()
-    _clear_unfinished(work)
-    task = ray.remote(_write_part)
-    pending = [
-        task.remote(part, digest, work.out, name, work.size, work.min_size)
-        for part, (name, digest) in zip(work.source.parts, work.digests.items(), strict=True)
-        if name not in work.done
-    ]
-    receipts = dict(work.done)
-    with Progress("Sharding", "shard", len(work.digests), len(receipts)) as progress:
-        while pending:
-            ready, pending = ray.wait(pending)
-            receipt = cluster.get(ready[0])
-            receipts[receipt["name"]] = receipt
-            progress.show(len(receipts))
-    return _finish(work, [receipts[name] for name in work.digests])
+def _jobs(work: Plan, done: set[str], retries: list[str], failing: np.ndarray) -> Iterator[tuple[Part, str, str, bool]]:
+    parts = work.source.parts
+    if work.digests.keys() - done:
+        unread = iter(parts)
+        for name, digest in work.digests.items():
+            part = next(unread, None)
+            if not part or (
+                isinstance(part, lists.Links) and name not in done and not digest.startswith(part.digest())
+            ):
+                raise TigerError("The source has changed since the job began. Run the command again.")
+            if name not in done:
+                yield part, name, digest, False
+    if retries and isinstance(parts, lists.UrlList):
+        for name, links in zip(retries, parts.only(map(int, failing)), strict=True):
+            yield links, name, work.origin, True
 
 
-def _receipt(out: str, name: str) -> str:
-    return f"{out}/index/{name}.json"
-
-
-def _clear_unfinished(work: Sharding) -> None:
+def _clear_unfinished(work: Plan, done: dict[str, Receipt], names: list[str]) -> None:
     """Marks the folder as ours, and removes what an earlier try began and did not finish."""
     marker = f"{work.out}/index/plan.json"
     if storage.is_file(marker):
         storage.remove_partial(work.out)
-        for name in storage.read_versioned(marker, FORMAT)["shards"]:
-            if name not in work.done:
-                for path in (_receipt, tar_path, index_path):
-                    storage.remove(path(work.out, name))
-    storage.write_json(marker, {"format": FORMAT, "shards": list(work.digests)})
+        begun = {file.partition(".")[0] for folder in (work.out, f"{work.out}/index") for file in storage.names(folder)}
+        for name in begun.intersection(storage.read_versioned(marker, FORMAT)["shards"]) - done.keys():
+            remove_shard(work.out, name)
+    storage.write_json(marker, {"format": FORMAT, "shards": sorted({*names, *done})})
 
 
-def _write_part(part: Part, digest: str, out: str, name: str, size: int, min_size: int) -> dict[str, Any]:
-    cluster.check_shared(f"{out}/index/plan.json")
-    receipt = {**write_shard(part.rows(), out, name, size, min_size), "part": digest}
-    if not receipt["samples"]:
-        storage.remove(tar_path(out, name))
-        storage.remove(index_path(out, name))
-    storage.write_json(_receipt(out, name), receipt)
-    return receipt
-
-
-def _finish(work: Sharding, receipts: list[dict[str, Any]]) -> dict[str, Any]:
-    rejected = [row for receipt in receipts for row in receipt["rejected"]]
-    reasons = dict(sorted(Counter(row["reason"] for row in rejected).items()))
-    summary = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items()) or "none"
-    shards = [{key: r[key] for key in ("name", "samples", "size", "sha256")} for r in receipts if r["samples"]]
-    storage.write(f"{work.out}/rejected.jsonl", "".join(json.dumps(row) + "\n" for row in rejected).encode())
-    if not shards:
-        if reasons.keys() == {"no caption"}:
-            raise TigerError("The source has pictures but no captions. Each needs a .txt, or a .json with `caption`.")
-        raise TigerError(f"The source has no usable row (rejected: {summary}). See {work.out}/rejected.jsonl.")
-    samples = sum(shard["samples"] for shard in shards)
-    manifest = {
-        "format": FORMAT,
-        "layout": work.source.layout,
-        "split": work.source.split,
-        "picture_size": work.size,
-        "min_size": work.min_size,
-        "rows": samples + len(rejected),
-        "samples": samples,
-        "rejected": reasons,
-        "fingerprint": hashlib.sha256("".join(shard["sha256"] for shard in shards).encode()).hexdigest(),
-        "origin": work.origin,
-        "shards": shards,
-    }
-    storage.write_json(f"{work.out}/manifest.json", manifest)
-    log.info("Wrote %s samples to %s. Rejected: %s.", f"{samples:,}", work.out, summary)
-    return manifest
+def _take_out(out: str, unwanted: np.ndarray, marks: dict[str, np.ndarray], done: dict[str, Receipt]) -> None:
+    kept = {name: len(part) - placeholders.among(part, unwanted).sum() for name, part in marks.items()}
+    if names := [(name,) for name in marks if done[name].stale or done[name].samples > kept[name]]:
+        receipts = cluster.Crew(len(names)).each(partial(placeholders.take_out, out, unwanted), names)
+        with Progress("Taking placeholders out", "shard", len(names)) as progress:
+            for count, receipt in enumerate(receipts, start=1):
+                done[receipt.name] = receipt
+                progress.show(count)

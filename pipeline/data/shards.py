@@ -2,18 +2,18 @@
 
 import hashlib
 import json
+import tarfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from .. import storage
+from .. import storage, streams
+from ..chance import Purpose, generator
 from ..errors import TigerError
-from .pictures import for_shard
-from .sources.rows import Rejected, Row
 
 FORMAT = 1
 BLOCK = 512  # a tar header's size, and the unit that files are padded to
@@ -35,48 +35,83 @@ def _span(size: int) -> int:
     return -(-size // BLOCK) * BLOCK + BLOCK
 
 
-class _Hashing:
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.hash, self.size = file, hashlib.sha256(), 0
-
-    def write(self, data: bytes) -> None:
-        self.hash.update(data)
-        self.size += len(data)
-        self.file.write(data)
-
-
-def write_shard(rows: Iterable[Row], root: str, name: str, size: int, min_size: int) -> dict[str, Any]:
-    """Writes the tar and its index, the same bytes every time. Returns its manifest entry, with the rejected rows."""
-    from webdataset import TarWriter  # which loads torch
-
-    records, rejected, at = [], [], BLOCK
-    with storage.writing(tar_path(root, name)) as file, TarWriter(out := _Hashing(file), encoder=False, mtime=0) as tar:
-        for number, row in enumerate(rows):
-            try:
-                jpg = for_shard(row, size, min_size)
-            except Rejected as reason:
-                rejected.append({"source": row.source, "reason": str(reason)})
-                continue
-            record = json.dumps({"captions": row.captions, "source": row.source}).encode()
-            text = row.captions[0].encode(errors="replace")
-            tar.write({"__key__": f"{name}{number:07d}", "jpg": jpg, "json": record, "txt": text})
-            records.append((at, len(jpg), len(record), zlib.crc32(record, zlib.crc32(jpg))))
-            at += _span(len(jpg)) + _span(len(record)) + _span(len(text))
-    storage.write(index_path(root, name), np.array(records, INDEX).tobytes())
-    return {
-        "name": name,
-        "samples": len(records),
-        "size": out.size,
-        "sha256": out.hash.hexdigest(),
-        "rejected": rejected,
-    }
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     jpg: bytes
     captions: list[str]
     source: str
+
+
+class _Hashing:
+    """A file that is written or read once, from its start."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.hash, self.size = file, hashlib.sha256(), 0
+
+    def _passing(self, data: bytes) -> bytes:
+        self.hash.update(data)
+        self.size += len(data)
+        return data
+
+    def write(self, data: bytes) -> None:
+        self.file.write(self._passing(data))
+
+    def read(self, count: int) -> bytes:
+        return self._passing(self.file.read(count))
+
+
+def write_shard(samples: Iterable[Sample], root: str, name: str) -> dict[str, Any]:
+    """Writes the tar and its index, the same bytes every time, and returns its entry for the manifest.
+
+    webdataset's own writer would load torch into every worker, which costs as much as a thousand pictures.
+    """
+    records = []
+    with storage.writing(tar_path(root, name)) as file:
+        out = _Hashing(file)
+        for number, sample in enumerate(samples):
+            record = json.dumps({"captions": sample.captions, "source": sample.source}).encode()
+            records.append((out.size + BLOCK, len(sample.jpg), len(record), _checksum(sample.jpg, record)))
+            files = {"jpg": sample.jpg, "json": record, "txt": sample.captions[0].encode(errors="replace")}
+            for kind, data in files.items():
+                header = tarfile.TarInfo(f"{name}{number:07d}.{kind}")
+                header.size = len(data)
+                out.write(header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % BLOCK))
+        out.write(bytes(2 * BLOCK))
+    storage.write(index_path(root, name), np.array(records, INDEX).tobytes())
+    return {"name": name, "samples": len(records), "size": out.size, "sha256": out.hash.hexdigest()}
+
+
+def read_shard(root: str, entry: dict[str, Any], verify: bool = True) -> Iterator[Sample]:
+    """A whole shard, through stock webdataset. At its end, the tar is held to its `entry` and the index to the tar."""
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    path, index, records, at = tar_path(root, entry["name"]), index_path(root, entry["name"]), [], BLOCK
+    if missing := [file for file in (path, index) if not storage.is_file(file)]:
+        raise _damaged(missing[0], "it is missing")
+    with streams.reading(path) as file:
+        stream = _Hashing(file)
+        try:
+            for files in group_by_keys(tar_file_expander([{"url": path, "stream": stream}])):
+                jpg, record = files["jpg"], files["json"]
+                records.append((at, len(jpg), len(record), _checksum(jpg, record)))
+                at += _span(len(jpg)) + _span(len(record)) + _span(len(files["txt"]))
+                yield Sample(jpg, **json.loads(record))
+        except (tarfile.TarError, KeyError, TypeError, ValueError):
+            raise _damaged(path, f"it cannot be read past byte {at}") from None
+        while stream.read(streams.BUFFER):
+            pass
+    if verify and (stream.hash.hexdigest(), len(records)) != (entry["sha256"], entry["samples"]):
+        raise _damaged(path, "it fails its checksum")
+    if verify and storage.read(index) != np.array(records, INDEX).tobytes():
+        raise _damaged(index, "it is not its shard's index")
+
+
+def _checksum(jpg: bytes, record: bytes) -> int:
+    return zlib.crc32(record, zlib.crc32(jpg))
+
+
+def fingerprint(entries: Iterable[dict[str, Any]]) -> str:
+    return hashlib.sha256("".join(entry["sha256"] for entry in entries).encode()).hexdigest()
 
 
 def is_sharded(root: str) -> bool:
@@ -86,19 +121,28 @@ def is_sharded(root: str) -> bool:
 class Shards:
     """A finished data set. Samples are numbered from 0, through the shards in the manifest's order."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, as_of: str | None = None) -> None:
+        """If shards were added since the data set had the fingerprint `as_of`, they are left out."""
         self.root = root = storage.resolve(root)
         if not storage.exists(root):
             raise TigerError(f"There is no {root}. Check the path.")
         if not storage.is_file(f"{root}/manifest.json"):
             raise TigerError(f"{root} holds no finished shards. Make them with `tiger shard SOURCE OUT`, and name OUT.")
-        manifest = storage.read_versioned(f"{root}/manifest.json", FORMAT)
+        self.manifest = manifest = storage.read_versioned(f"{root}/manifest.json", FORMAT)
         self.samples: int = manifest["samples"]
         self.picture_size: int = manifest["picture_size"]
         self.fingerprint: str = manifest["fingerprint"]
         self.origin: str = manifest["origin"]
         self._shards = manifest["shards"]
         self._starts = np.cumsum([0, *(shard["samples"] for shard in self._shards)])
+        if as_of and (count := manifest.get("earlier", {}).get(as_of)):
+            self.fingerprint, self._shards, self.samples = as_of, self._shards[:count], int(self._starts[count])
+
+    def some(self, count: int) -> list[Sample]:
+        """A seeded draw, without repeats."""
+        numbers = generator(0, Purpose.PROMPTS).choice(self.samples, min(count, self.samples), replace=False)
+        samples = self.read(numbers)
+        return [samples[number] for number in numbers]
 
     def check_files(self) -> None:
         """Finds a missing or cut shard now, rather than days into a run."""
@@ -131,7 +175,7 @@ class Shards:
             for number, (at, jpg_size, json_size, checksum) in enumerate(index, start=run[1]):
                 json_at = at - start + _span(jpg_size)
                 jpg, record = data[at - start : at - start + jpg_size], data[json_at : json_at + json_size]
-                if not jpg or zlib.crc32(record, zlib.crc32(jpg)) != checksum:
+                if not jpg or _checksum(jpg, record) != checksum:
                     raise _damaged(path, f"the sample at byte {at} fails its checksum")
                 samples[number] = Sample(jpg, **json.loads(record))
         return samples

@@ -19,8 +19,9 @@ from ..data.pictures import square
 from ..data.sources.rows import Rejected, Row, Source
 from ..drawing import Tiger, load_text
 from ..errors import TigerError
-from ..pretrained import identity, load_network, text_tower, tokenize, vision_tower
+from ..pretrained import identity, load_network, text_tower, vision_tower
 from ..progress import Progress
+from ..tokens import tokenize
 from ..train.checkpoint import Checkpoint
 from ..train.ranks import best_device
 from .metrics import clip_score, frechet_distance

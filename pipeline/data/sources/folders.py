@@ -5,36 +5,39 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ... import storage
+from ... import storage, streams
 from ...errors import TigerError
+from .columns import FILE, Columns
 from .rows import PICTURE_SUFFIXES, Listing, Source, in_parts, suffix
 from .splits import Wanted, label, split_in
 from .tables import read_captions
 from .tars import is_tar
 
-METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
+METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 
 
 def find(listing: Listing, wanted: Wanted) -> Source | None:
     pictures = [name for name in listing.sizes if suffix(name) in PICTURE_SUFFIXES]
-    if not pictures:
+    if not pictures or streams.is_web(listing.root):
         return None
     tables = [name for name in listing.sizes if posixpath.basename(name).lower() in METADATA]
+    tables = [name for name in tables if suffix(name) != "parquet"] or tables  # beside text, it is a copy
     texts = {_stem(name): name for name in listing.sizes if suffix(name) == "txt"}
     captioned = bool(tables) or any(_stem(name) in texts for name in pictures)
-    if archives := [name for name in listing.sizes if is_tar(name)]:
-        if not captioned:  # a stray preview among tars
-            return None
+    archives = [name for name in listing.sizes if is_tar(name)]
+    if not captioned and (archives or any(suffix(name) == "parquet" for name in listing.sizes)):
+        return None  # a stray preview among them
+    if archives:
         raise TigerError(
             f"{listing.root} holds both tars ({archives[0]}) and captioned pictures ({pictures[0]}). "
             "Name a folder that holds only one of the two."
         )
-    if not captioned:
+    if not captioned and wanted.needs_captions:
         raise TigerError(
             f"The pictures in {listing.root} have no captions. "
             "Put a .txt beside each, or a metadata.jsonl or metadata.csv with `file_name` and `text`."
         )
-    captions = _from_tables(listing, tables)
+    captions = _from_tables(listing, tables, Columns(FILE, "file_name", wanted.caption_column))
     splits = {name: split_in(name.split("/")[:-1]) for name in [*pictures, *captions]}
     chosen = wanted.choose(splits.values(), listing.root)
     names = [name for name, split in splits.items() if split in chosen]
@@ -59,12 +62,12 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _from_tables(listing: Listing, tables: list[str]) -> dict[str, list[str]]:
+def _from_tables(listing: Listing, tables: list[str], columns: Columns) -> dict[str, list[str]]:
     """A picture's captions from all the rows that name it. Windows users' names may differ in case and slashes."""
     by_lower_case = {name.lower(): name for name in listing.sizes}
     captions: dict[str, list[str]] = defaultdict(list)
     for table in tables:
-        for file_name, texts in read_captions(listing.path(table)):
+        for file_name, texts in read_captions(listing.path(table), columns):
             name = posixpath.normpath(posixpath.join(posixpath.dirname(table), file_name.strip().replace("\\", "/")))
             captions[name if name in listing.sizes else by_lower_case.get(name.lower(), name)] += texts
     return dict(captions)

@@ -18,6 +18,10 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 class Rejected(Exception):
     """A row that cannot be a sample. The message is the reason, as the manifest counts it."""
 
+    def __init__(self, reason: str, may_pass: bool = False) -> None:
+        super().__init__(reason)
+        self.may_pass = may_pass  # so a later job tries the row again
+
 
 @dataclass(frozen=True)
 class Row:
@@ -26,10 +30,18 @@ class Row:
     picture: str | bytes | None  # its path, or the file itself; None if it is missing
     size: int = 0  # in bytes
     box: Box | None = None  # the part to keep
+    key: str | None = None  # by which a side table may know it
+    url: str | None = None  # where it came from, or is to be fetched
+    number: int | None = None  # in a list of URLs
+    fault: str | None = None  # a reason that its reader already has to reject it
+    matched: str | None = None  # the key or URL under which a side table gave its captions
+
+    def check(self) -> None:
+        if self.fault or not self.captions:
+            raise Rejected(self.fault or "no caption")
 
     def read(self) -> bytes:
-        if not self.captions:
-            raise Rejected("no caption")
+        self.check()
         if self.picture is None:
             raise Rejected("missing picture")
         if self.size > MAX_BYTES:
@@ -39,6 +51,8 @@ class Row:
 
 class Part(Protocol):
     def rows(self) -> Iterator[Row]: ...
+
+    def count(self) -> int: ...
 
     def digest(self) -> str:
         """Tells this part from another without reading all of it, and stays the same when the source is copied."""
@@ -53,6 +67,9 @@ class Files:
     def rows(self) -> Iterator[Row]:
         return iter(self.listed)
 
+    def count(self) -> int:
+        return len(self.listed)
+
     def digest(self) -> str:
         facts = [(row.source, row.captions, row.size, row.box) for row in self.listed]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -62,7 +79,8 @@ class Files:
 class Source:
     layout: str
     split: str | None
-    parts: Sequence[Part]
+    parts: Iterable[Part]  # any number of times
+    downloads: bool = False
 
     def rows(self) -> Iterator[Row]:
         for part in self.parts:
@@ -71,23 +89,29 @@ class Source:
 
 @dataclass(frozen=True)
 class Listing:
-    """A folder, and the size of each file below it."""
+    """A folder, and the size of each file below it: all of them, or those that the user `named`."""
 
     root: str
     sizes: dict[str, int]
+    named: bool = False
+    query: str = ""  # what follows each name in an HTTP address
 
     def path(self, name: str) -> str:
-        return f"{self.root}/{name}"
+        return f"{self.root}/{name}{self.query}"
 
     def row(self, name: str, captions: Iterable[str], box: Box | None = None) -> Row:
         """Only a listed file is ever opened, so a name in a caption file cannot lead out of the folder."""
-        return Row(
-            name, real_captions(captions), self.path(name) if name in self.sizes else None, self.sizes.get(name, 0), box
-        )
+        path = self.path(name) if name in self.sizes else None
+        return Row(name, real_captions(captions), path, self.sizes.get(name, 0), box, key=name)
 
 
 def real_captions(captions: Iterable[str]) -> tuple[str, ...]:
     return tuple(caption for caption in captions if caption.strip())
+
+
+def short_hash(content: str | bytes) -> int:
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
 def suffix(name: str) -> str:

@@ -19,11 +19,19 @@ def split_in(words: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Wanted:
-    """The split that the user named, or else the kind to look for."""
+    """The split that the user named, or else the kind to look for; and where its captions are."""
 
     name: str | None
     held_out: bool
     flag: str
+    caption_column: str | None = None
+    needs_captions: bool = True  # not if a side table brings them
+
+    def choose_files(self, names: Iterable[str], root: str) -> tuple[list[str], list[str]]:
+        """The chosen splits and their files, where a word of a file's path says its split."""
+        splits = {name: split_in(re.split(r"[/_.-]", name.lower())) for name in names}
+        chosen = self.choose(splits.values(), root)
+        return chosen, [name for name, split in splits.items() if split in chosen]
 
     def choose(self, found: Iterable[str], root: str) -> list[str]:
         splits = sorted(set(found))

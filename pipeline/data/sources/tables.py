@@ -1,110 +1,87 @@
-"""Reads tables of file names and captions, as JSON Lines or as spreadsheets save them."""
+"""The one reader of tables of captions: delimited text, JSON Lines or Parquet, told apart by their content."""
 
-import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
-from ... import storage
+from ... import storage, streams
 from ...errors import TigerError
+from . import delimited, parquet
+from .columns import Columns
+from .delimited import OVERFULL, Pair
 from .rows import suffix
 
-FILE_COLUMNS = ("filename", "file", "image")
-CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
-HEADER_LINES = 20  # how far below a title the header may be
-# Most TSV files have no quoting, and to a CSV reader a caption that opens with a quote swallows the rows below it.
-# So quotes count only around a whole cell, and never around both a tab and a line break.
-TSV_CELL = re.compile(
-    r"""(?:"(?P<quoted>(?:[^"\t]|"")*+|(?:[^"\r\n]|"")*+)"|(?P<bare>[^\t\r\n]*))(?P<end>\t|\r\n?|\n|\Z)"""
-)
-
-Record = tuple[int, dict[str, Any]]  # a line's number, and its cells by column
+MAX_LINE = 2**20  # characters
+JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
 
-def read_captions(path: str) -> Iterator[tuple[str, list[str]]]:
-    text = storage.read_text(path)
-    for line, record in _json_lines(text, path) if suffix(path) == "jsonl" else _delimited(text, path):
-        name = _cell(record, FILE_COLUMNS, "file_name", f"{path}, line {line},")
-        captions = _cell(record, CAPTION_COLUMNS, "text", f"{path}, line {line},")
-        captions = captions if isinstance(captions, list) else [] if captions is None else [captions]
-        if not all(isinstance(cell, str) for cell in [name, *captions]) or not name.strip():
-            raise TigerError(f"{path}, line {line}, should hold a file's name, and text or a list of texts.")
+def read_pairs(path: str, columns: Columns) -> Iterator[Pair]:
+    """The cells as they are, in constant memory."""
+    with streams.unpacked(path, 2**12) as file:
+        start = file.read(2**12)
+    if start.startswith(parquet.MAGIC):
+        return _parquet(path, columns)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise TigerError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV in UTF-8.")
+    if JSON_START.match(start) or suffix(path) == "jsonl":
+        return _json_lines(path, columns)
+    return delimited.pairs(_lines(path), path, columns)
+
+
+def read_captions(path: str, columns: Columns) -> Iterator[tuple[str, list[str]]]:
+    """A row that is not a name with its captions is an error."""
+    for line, name, cell in read_pairs(path, columns):
+        if cell == OVERFULL:
+            raise TigerError(f"{path}, line {line}, has more cells than the header. Quote the caption.")
+        name, captions = str(name) if type(name) is int else name, captions_in(cell)
+        if captions is None or not isinstance(name, str) or not name.strip():
+            raise TigerError(f"{path}, line {line}, should hold a {columns.usual}, and text or a list of texts.")
         yield name, captions
 
 
-def _plain(column: str) -> str:
-    return re.sub(r"[\W_]", "", column.lower())
+def captions_in(cell: Any) -> list[str] | None:
+    """None if the cell holds something else than text."""
+    captions = cell if isinstance(cell, list) else [] if cell is None else [cell]
+    return captions if all(isinstance(caption, str) for caption in captions) else None
 
 
-def _among(columns: Iterable[str], known: tuple[str, ...]) -> list[str]:
-    return [column for column in columns if _plain(column) in known]
+def _lines(path: str) -> Iterator[str]:
+    with streams.unpacked(path) as file:
+        text = io.TextIOWrapper(file, "utf-8-sig", newline="")
+        try:
+            while line := text.readline(MAX_LINE):
+                if len(line) == MAX_LINE:
+                    raise TigerError(f"{path} has a line of over {MAX_LINE:,} characters. Write one row a line.")
+                yield line
+        except UnicodeDecodeError as error:
+            raise storage.not_utf8(path, error) from None
 
 
-def _cell(record: dict[str, Any], known: tuple[str, ...], usual: str, where: str) -> Any:
-    columns = _among(record, known[:1]) or _among(record, known)
-    if len(columns) != 1:
-        raise TigerError(f"{where} has the columns {', '.join(record)}. Name exactly one of them `{usual}`.")
-    return record[columns[0]]
-
-
-def _json_lines(text: str, path: str) -> Iterator[Record]:
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        if not line.strip():
+def _json_lines(path: str, columns: Columns) -> Iterator[Pair]:
+    keys, name, caption, decode = None, "", "", json.JSONDecoder().raw_decode
+    for number, line in enumerate(_lines(path), start=1):
+        if not (line := line.strip()):
             continue
         try:
-            record = json.loads(line)
+            record, end = decode(line)
         except json.JSONDecodeError:
-            record = None
-        if not isinstance(record, dict):
+            record, end = None, 0
+        if not isinstance(record, dict) or end != len(line):
             raise TigerError(f"{path}, line {number}, is not one whole JSON object. Write one object a line.")
-        yield number, record
-
-
-def _delimited(text: str, path: str) -> Iterator[Record]:
-    lines = io.StringIO(text, newline="").readlines()
-    top, separator, header = _header(lines, path)
-    number = top + 1
-    try:
-        for end, cells in _split(lines[top + 1 :], separator):
-            start, number = number + 1, top + 1 + end
-            if not any(cell.strip() for cell in cells) or cells == header:
+        if record.keys() != keys:
+            if keys and record.keys() < keys and name in record:  # a caption that is null is often left out
+                yield number, record[name], record.get(caption)
                 continue
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise TigerError(f"{path}, line {start}, has more cells than the header. Quote the caption.")
-            yield start, dict(zip(header, cells + [""] * len(header), strict=False))
-    except csv.Error as error:
-        raise TigerError(
-            f"{path}, line {number + 1}, has a stray quote ({error}). Double the quotes in a caption."
-        ) from None
+            keys, (name, caption) = record.keys(), columns.pick(list(record), f"{path}, line {number},")
+        yield number, record[name], record[caption]
 
 
-def _split(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's last line and its cells."""
-    if separator == "\t":
-        cells, number = [], 1
-        for cell in TSV_CELL.finditer("".join(lines)):
-            cells.append(cell["bare"] if cell["quoted"] is None else cell["quoted"].replace('""', '"'))
-            number += cells[-1].count("\n")
-            if cell["end"] != "\t":
-                yield number, cells
-                cells, number = [], number + 1
-    else:
-        reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
-        for cells in reader:
-            yield reader.line_num, cells
-
-
-def _header(lines: list[str], path: str) -> tuple[int, str, list[str]]:
-    for top, line in enumerate(lines[:HEADER_LINES]):
-        for separator in ",;\t|":
-            cells = line.rstrip("\r\n").split(separator)
-            if _among(cells, FILE_COLUMNS) and _among(cells, CAPTION_COLUMNS):
-                header = next(_split([line], separator))[1]
-                while not header[-1].strip():
-                    header.pop()
-                if len(set(known := _among(header, FILE_COLUMNS + CAPTION_COLUMNS))) < len(known):
-                    raise TigerError(f"{path} has two columns of the same name. Rename one.")
-                return top, separator, header
-    raise TigerError(f"{path} has no header with the columns `file_name` and `text`. Add one.")
+def _parquet(path: str, columns: Columns) -> Iterator[Pair]:
+    with parquet.opened(path) as file:
+        numbers, picked = count(1), columns.pick(file.schema_arrow.names, path)
+        for batch in file.iter_batches(2**13, columns=list(picked), use_threads=False):
+            names, captions = (batch[column].to_pylist() for column in picked)
+            yield from zip((next(numbers) for _ in names), names, captions, strict=True)

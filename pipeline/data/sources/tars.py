@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-import re
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Self
 
-from ... import storage
-from ...errors import TigerError
+from ... import streams
 from .rows import MAX_BYTES, PICTURE_SUFFIXES, Listing, Row, Source, real_captions, suffix
-from .splits import Wanted, label, split_in
+from .splits import Wanted, label
 
 MAX_PADDING = 2**20  # zeros after the last file; more is the hole that an unfinished download leaves
 
@@ -22,12 +20,18 @@ def is_tar(name: str) -> bool:
 
 
 def find(listing: Listing, wanted: Wanted) -> Source | None:
-    splits = {name: split_in(re.split(r"[/_.-]", name)) for name in listing.sizes if is_tar(name)}
-    if not splits:
+    names = [name for name in listing.sizes if is_tar(name)]
+    if not names and listing.named and _starts_as_tar(listing.path(next(iter(listing.sizes)))):
+        names = list(listing.sizes)
+    if not names:
         return None
-    chosen = wanted.choose(splits.values(), listing.root)
-    parts = [Tar(listing.path(name), name, listing.sizes[name]) for name, split in splits.items() if split in chosen]
-    return Source("webdataset", label(chosen), parts)
+    chosen, names = wanted.choose_files(names, listing.root)
+    return Source("webdataset", label(chosen), [Tar(listing.path(name), name, listing.sizes[name]) for name in names])
+
+
+def _starts_as_tar(path: str) -> bool:
+    with streams.unpacked(path, 2**12) as file:
+        return file.read(tarfile.BLOCKSIZE)[257:].startswith(b"ustar")
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -50,23 +54,26 @@ class Tar:
     size: int
 
     def digest(self) -> str:
-        return hashlib.sha256(f"{self.name}\0{self.size}\0".encode() + storage.read(self.path, 0, 2**16)).hexdigest()
+        return hashlib.sha256(f"{self.name}\0{self.size}\0".encode() + streams.head(self.path, 2**16)).hexdigest()
+
+    def count(self) -> int:
+        return sum(1 for _ in self.rows())
 
     def rows(self) -> Iterator[Row]:
         for stem, members in groupby(self._members(), key=lambda member: member[0]):
             files = list(members)
             pictures = [file for file in files if suffix(file[1]) in PICTURE_SUFFIXES]
-            captions = _captions({kind: data for _, kind, _, data in files})
+            captions, url = _described({kind: data for _, kind, _, data in files})
             for _, kind, size, data in pictures:
-                yield Row(f"{self.name}/{stem}.{kind}", captions, data, size)
+                yield Row(f"{self.name}/{stem}.{kind}", captions, data, size, key=stem, url=url)
             if captions and not pictures:
-                yield Row(f"{self.name}/{stem}", captions, None)
+                yield Row(f"{self.name}/{stem}", captions, None, key=stem, url=url)
 
     def _members(self) -> Iterator[tuple[str, str, int, bytes]]:
         """Each file's stem, lower-case suffix, size and bytes."""
         try:
             with (
-                storage.filesystem(self.path).open(self.path, "rb") as file,
+                streams.unpacked(self.path) as file,
                 tarfile.open(fileobj=file, mode="r|*", tarinfo=_StrictHeader, bufsize=2**16) as tar,
             ):
                 archive: Any = tar
@@ -80,11 +87,14 @@ class Tar:
                 if len(rest) == MAX_PADDING or rest.strip(b"\0"):
                     raise tarfile.ReadError("there is more after its end")
         except tarfile.TarError as error:
-            raise TigerError(f"{self.path} is cut short or damaged ({error}). Fetch it again, or remove it.") from None
+            raise streams.cut_short(self.path, error) from None
 
 
-def _captions(files: dict[str, bytes]) -> tuple[str, ...]:
-    """The JSON's `captions`, as our own shards have them; else the `.txt`; else the JSON's `caption` or `text`."""
+def _described(files: dict[str, bytes]) -> tuple[tuple[str, ...], str | None]:
+    """The captions, and the URL if the JSON has one.
+
+    Captions are the JSON's `captions`, as in our own shards; else the `.txt`; else the JSON's `caption` or `text`.
+    """
     try:
         record = json.loads(files.get("json", b"{}"))
     except ValueError:
@@ -94,7 +104,10 @@ def _captions(files: dict[str, bytes]) -> tuple[str, ...]:
         text = files.get("txt", b"").decode("utf-8-sig")
     except UnicodeDecodeError:
         text = ""
+    url = next(
+        (url for url in map(record.get, ("url", "source")) if isinstance(url, str) and streams.is_web(url)), None
+    )
     for found in (record.get("captions"), [text], [record.get("caption")], [record.get("text")]):
         if isinstance(found, list) and (captions := real_captions(c for c in found if isinstance(c, str))):
-            return captions
-    return ()
+            return captions, url
+    return (), url

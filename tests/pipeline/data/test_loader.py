@@ -3,14 +3,17 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import s3fs
 import torch
 
-from tests.making import picture, put, sample_tar, shard
+from tests.making import contents, picture, put, sample_tar, shard
+from tests.web import cutting_proxy
 from tiger_gan import TigerError
+from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.data.loader import batches
 from tiger_gan.pipeline.data.shards import Shards
-from tiger_gan.pipeline.pretrained import tokenize
 from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.tokens import tokenize
 
 
 def config(*flags):
@@ -88,3 +91,23 @@ def test_a_flipped_bit_stops_the_run_and_names_the_shard(shards, tmp_path):
     (root / "000000.tar").write_bytes(data)
     with pytest.raises(TigerError, match=r"000000\.tar is damaged"):
         list(steps(root, 0, 8))
+
+
+def test_many_streams_on_one_rank_cross_windows_as_they_do_on_many(shards, monkeypatch):
+    monkeypatch.setattr("tiger_gan.pipeline.data.order.WINDOW", 4)
+    settings = config("--train.group_size=2", "--train.batch_size=12")
+    for found, expected in zip(steps(shards, 1, 7, 1, settings), steps(shards, 1, 7, 6, settings), strict=True):
+        assert all(torch.equal(a, b) for a, b in zip(found, expected, strict=True))
+
+
+def test_s3_streams_that_end_early_are_read_again(shards, s3_server, bucket, monkeypatch):
+    for name, data in contents(shards).items():
+        storage.write(f"{bucket}/{name}", data)
+    cuts, settings = [20_000, 10_000], config()
+    with cutting_proxy(s3_server.ports[0], cuts) as url:
+        through = s3fs.S3FileSystem(endpoint_url=url, use_listings_cache=False)
+        monkeypatch.setattr(storage, "filesystem", lambda path: through)
+        (found,) = steps(bucket, 0, 1, settings=settings)
+    monkeypatch.undo()
+    assert cuts == []
+    assert torch.equal(found.pictures, next(steps(shards, 0, 1)).pictures)

@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 from tests.making import encoded, picture
 from tiger_gan.pipeline.data.pictures import decode, for_shard, square
@@ -61,6 +61,14 @@ def test_shrinking_is_antialiased():
     assert np.asarray(stored(encoded(stripes))).std() < 3
 
 
+@pytest.mark.parametrize("size", [(300, 200), (70, 100), (64, 64), (500, 90)])
+def test_the_fast_resize_is_pillows_bicubic(size, monkeypatch):
+    monkeypatch.setattr("simplejpeg.encode_jpeg", lambda pixels, *_, **__: pixels)
+    noise = Image.fromarray(np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8))
+    found = for_shard(row(encoded(noise)), 64, 64)
+    assert abs(found.astype(int) - ImageOps.fit(noise, found.shape[1::-1], Image.Resampling.BICUBIC)).max() <= 2
+
+
 def test_a_panorama_is_cropped_about_its_centre_and_never_padded():
     wide = picture(2, (640, 64))
     assert difference(stored(encoded(wide)), wide.crop((272, 0, 368, 64))) < 2
@@ -75,6 +83,7 @@ def test_a_box_is_cut_at_the_pictures_edge():
     assert decode(row(encoded(picture(0)), box=(-10, 20, 50, 200))).size == (50, 52)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("data", "reason"),
     [

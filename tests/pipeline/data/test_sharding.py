@@ -1,16 +1,34 @@
 import hashlib
 import json
+import threading
+from contextlib import suppress
 
+import psutil
 import webdataset
 
-from tests.making import contents, encoded, picture, picture_folder, put, refusal, sample_tar, shard, tar_of, tiger
+from tests.checks import checksums
+from tests.forking import fork_tiger
+from tests.making import (
+    SHORT,
+    contents,
+    encoded,
+    manifest,
+    picture,
+    picture_folder,
+    put,
+    reasons,
+    refusal,
+    sample_tar,
+    shard,
+    stored,
+    tar_of,
+    tiger,
+    wait_until,
+)
+from tiger_gan.pipeline import cluster
 from tiger_gan.pipeline.data.shards import Shards
 
 TARS = {f"{i}.tar": sample_tar(range(i * 3, i * 3 + 3)) for i in range(3)}
-
-
-def manifest(root):
-    return json.loads((root / "manifest.json").read_text())
 
 
 def test_stock_webdataset_and_our_index_read_the_same_samples(shards):
@@ -33,11 +51,8 @@ def test_every_row_is_a_sample_or_has_a_reason(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == {"layout": "folder", "split": None, "rows": 7, "shards": 1}
     assert not (tmp_path / "out*").exists()
     out = shard(source, tmp_path / "out*")
-    reasons = {"0.png": "broken picture", "1.png": "too small", "2.png": "missing picture", "extra.png": "no caption"}
-    assert {
-        r["source"]: r["reason"] for r in map(json.loads, (out / "rejected.jsonl").read_text().splitlines())
-    } == reasons
-    assert (manifest(out)["samples"], manifest(out)["rejected"]) == (3, dict.fromkeys(reasons.values(), 1))
+    expected = {"0.png": "broken picture", "1.png": "too small", "2.png": "missing picture", "extra.png": "no caption"}
+    assert (reasons(out), len(stored(out))) == (expected, 3)
 
 
 def test_a_failed_job_has_no_manifest_and_resumes_to_the_same_bytes(tmp_path):
@@ -69,3 +84,45 @@ def test_a_source_without_captions_says_so_and_can_be_mended(tmp_path):
     source = put(tmp_path / "in", {"0.tar": tar_of({"a.png": encoded(picture(0))})})
     assert "no captions" in refusal("shard", source, tmp_path / "out")
     assert manifest(shard(put(source, TARS), tmp_path / "out"))["samples"] == 9
+
+
+def test_one_process_and_ray_write_the_same_bytes(tmp_path, monkeypatch):
+    on_ray, crew = shard(put(tmp_path / "in", TARS), tmp_path / "ray"), cluster.Crew
+    monkeypatch.setattr(cluster, "Crew", lambda jobs, **options: crew(jobs, small=True))
+    assert contents(shard(tmp_path / "in", tmp_path / "alone")) == contents(on_ray)
+
+
+def test_a_killed_job_resumes_without_redoing_finished_shards(web, tmp_path):
+    tars = {f"/{i}.tar": sample_tar(range(i * 40, i * 40 + 40)) for i in range(3)}
+    out, killed, source = tmp_path / "out", threading.Event(), f"{web.url}/{{0..2}}.tar"
+
+    def stalling(request):
+        request.answer(tars["/2.tar"], sent=80_000)
+        killed.wait(120)
+
+    web.pages = {**tars, "/2.tar": stalling}
+    job = fork_tiger("shard", source, out, "--size", 64)
+    wait_until(lambda: len(list(out.glob("index/0*.json"))) == 2 and list(out.glob("000002*")))
+    workers = psutil.Process(job.pid).children(recursive=True)
+    job.kill()
+    for process in workers:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    killed.set()
+    finished = {path: path.stat().st_mtime_ns for path in out.glob("*.tar")}
+    assert len(finished) == 2
+    web.pages = tars
+    assert contents(shard(source, out)) == contents(shard(source, tmp_path / "whole"))
+    assert {path: path.stat().st_mtime_ns for path in finished} == finished
+
+
+def test_a_run_keeps_its_samples_when_more_links_are_fetched(web, tmp_path):
+    source = put(tmp_path, {"list": web.listing(f"{n}.jpg" for n in range(40))}) / "list"
+    web.pages = {f"/{n}.jpg": 503 for n in range(20)}
+    command = ("train", *SHORT, "--data", shard(source, tmp_path / "out", "--allow_private"), "--run")
+    tiger(*command, tmp_path / "whole", "--train.steps", 3)
+    tiger(*command, tmp_path / "run", "--train.steps", 1)
+    web.pages = {}
+    assert len(stored(shard(source, tmp_path / "out", "--allow_private"))) == 40
+    tiger(*command, tmp_path / "run", "--train.steps", 3)
+    assert checksums(tmp_path / "run") == checksums(tmp_path / "whole")

@@ -10,9 +10,10 @@ from tests.making import picture, picture_folder, put, refusal, tiger
 from tiger_gan import Tiger
 from tiger_gan.pipeline.data.sources import open_source
 from tiger_gan.pipeline.evaluate import scorer
-from tiger_gan.pipeline.pretrained import load_network, tokenize
+from tiger_gan.pipeline.pretrained import load_network
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.run import find_checkpoint
+from tiger_gan.pipeline.tokens import tokenize
 
 
 def evaluate(capsys, *arguments):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.making import BIN, SHORT, logged, tiger, wait_until
+from tests.making import BIN, SHORT, contents, logged, put, run_process, sample_tar, shard, tiger, wait_until
 from tests.servers import kill_tree, ray_head, ray_node, started
 from tests.tracked import history, only_run
 from tiger_gan import TigerError
@@ -62,6 +62,10 @@ def test_a_job_grows_saves_on_term_and_resumed_outlives_a_worker_and_a_node(shar
         job.terminate()
         assert job.wait(120) == 75
         assert run.latest_step() == logged(folder)[-1]["step"]
+
+        tars = put(tmp_path / "tars", {f"{n}.tar": sample_tar(range(9 * n, 9 * n + 9)) for n in range(6)})
+        run_process(BIN / "tiger", "shard", tars, tmp_path / "on two nodes", "--size", 64, env=joined)
+        assert contents(tmp_path / "on two nodes") == contents(shard(tars, tmp_path / "on one"))
 
         last = ["--train.steps", run.latest_step() + 30]
         job = stack.enter_context(started([*driver, *last], log, env=joined))

@@ -1,0 +1,73 @@
+"""`tiger shard` beside img2dataset: the same URLs from one loopback server, to 256 px at JPEG quality 95.
+
+    python benchmarks/downloading.py FOLDER_OF_JPEGS ROWS --img2dataset PATH
+
+Each whole command is charged all the CPU time that the machine spent meanwhile, less the server's, so keep it idle.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from aiohttp import web
+
+
+def serve(files: list[bytes]) -> int:
+    async def picture(request: web.Request) -> web.Response:
+        return web.Response(body=files[int(request.match_info["number"]) % len(files)], content_type="image/jpeg")
+
+    app, listener = web.Application(), socket.create_server(("127.0.0.1", 0), backlog=1024)
+    app.router.add_get("/{number}.jpg", picture)
+    options = {"sock": listener, "handle_signals": False, "print": None, "loop": asyncio.new_event_loop()}
+    threading.Thread(target=web.run_app, args=[app], kwargs=options, daemon=True).start()
+    return listener.getsockname()[1]
+
+
+def others_cpu_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + getattr(times, "softirq", 0) - time.process_time()
+
+
+def timed(command: list[object], rows: int) -> dict[str, float]:
+    began, spent = time.perf_counter(), others_cpu_seconds()
+    environment = {**os.environ, "NO_ALBUMENTATIONS_UPDATE": "1"}
+    subprocess.run(list(map(str, command)), check=True, capture_output=True, env=environment)
+    seconds, cpu = time.perf_counter() - began, others_cpu_seconds() - spent
+    return {"seconds": round(seconds, 1), "pictures_per_cpu_second": round(rows / cpu, 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pictures", type=Path)
+    parser.add_argument("rows", type=int)
+    parser.add_argument("--img2dataset", required=True)
+    args, cores = parser.parse_args(), os.cpu_count() or 1
+    port = serve([path.read_bytes() for path in sorted(args.pictures.glob("*.jpg"))])
+    with tempfile.TemporaryDirectory() as folder:
+        listing, ours, theirs = (Path(folder, name) for name in ("list.tsv", "ours", "theirs"))
+        lines = (f"http://127.0.0.1:{port}/{n}.jpg\tthe picture with the number {n}\n" for n in range(args.rows))
+        listing.write_text("url\tcaption\n" + "".join(lines))
+        flags = (
+            "--input_format tsv --caption_col caption --output_format webdataset --image_size 256 --encode_quality 95"
+        )
+        flags += f" --resize_mode keep_ratio --processes_count {cores} --thread_count 8"
+        flags += f" --number_sample_per_shard {min(5000, -(-args.rows // cores))}"
+        peer = timed([args.img2dataset, "--url_list", listing, "--output_folder", theirs, *flags.split()], args.rows)
+        tiger = timed([Path(sys.executable).with_name("tiger"), "shard", listing, ours, "--allow_private"], args.rows)
+        assert json.loads((ours / "manifest.json").read_text())["samples"] == args.rows
+        assert sum(json.loads(path.read_text())["successes"] for path in theirs.glob("*_stats.json")) == args.rows
+    ratio = tiger["pictures_per_cpu_second"] / peer["pictures_per_cpu_second"]
+    print(json.dumps({"tiger": tiger, "img2dataset": peer, "ratio": round(ratio, 2)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Verifies a run's checkpoints, and says where the run stands."""
+
+from collections.abc import Iterator
+
+from . import storage
+from .errors import Damaged, TigerError
+from .recipes import load_config
+from .run import LogFollower, Run
+from .train.checkpoint import Checkpoint
+
+
+def inspect_run(run: Run) -> Iterator[str]:
+    """The report's lines. Damage is an error, after them."""
+    config, steps = load_config(run.config_path), list(filter(run.has_checkpoint, run.numbers("checkpoints")))
+    yield f"Run         {run.root}, {run.facts()['status']}"
+    yield f"Checkpoints {', '.join(map(str, steps)) or 'none'}, of {config.train.steps} steps"
+    for record in LogFollower(run).new_records()[-1:]:
+        shown = ("step", "loss/d", "loss/g", "loss/clip_cosine", "speed/pictures_per_second")
+        yield f"Last logged {_figures({key: record[key] for key in shown if key in record})}"
+    for series in run.numbers("scores"):
+        yield from score_lines(run, series)
+    for number in run.numbers("notes"):
+        yield f"Note        {run.read_note(number)}"
+    faults = []
+    for step in steps:
+        try:
+            Checkpoint(run.checkpoint_path(step)).verify()
+        except Damaged as error:
+            if run.has_checkpoint(step):  # a live run removes old ones
+                faults.append(str(error))
+    if faults:
+        raise TigerError("\n".join(faults))
+    yield "Verified    every checkpoint's checksums"
+
+
+def score_lines(run: Run, series: int) -> Iterator[str]:
+    for step in run.numbers(f"scores/{series}"):
+        scores = storage.read_json(run.score_path(series, step))["scores"]
+        yield f"Scores {series:<4} step {step}  {_figures(scores)}"
+
+
+def _figures(values: dict[str, float]) -> str:
+    return "  ".join(
+        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4g}" for name, value in values.items()
+    )
