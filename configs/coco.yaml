@@ -4,3 +4,6 @@ train:
   batch_size: 512
 checkpoint:
   every: 2500
+eval:
+  protocol: galip # as the paper's Table 1 probably is
+  metrics: [fid, fd_dinov2, clip_score]

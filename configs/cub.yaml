@@ -4,3 +4,7 @@ train:
   batch_size: 64
 checkpoint:
   every: 2500
+eval:
+  protocol: galip # as the paper's Table 1 probably is
+  passes: 10
+  metrics: [fid, fd_dinov2, clip_score]

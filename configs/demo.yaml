@@ -28,6 +28,7 @@ checkpoint:
   every: 150
 eval:
   samples: 96 # scoring shares the cores with training
+  metrics: [fd_dinov2, precision, recall, diversity, clip_score]
   dino:
     name: vit_small_patch14_dinov2.lvd142m
     size: 112

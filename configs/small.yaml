@@ -13,5 +13,6 @@ checkpoint:
   every: 500
 eval:
   samples: 2000
+  metrics: [fd_dinov2, precision, recall, diversity, clip_score]
   dino:
     name: vit_small_patch14_dinov2.lvd142m

@@ -21,6 +21,8 @@ class DilatedDepthwise(nn.Conv2d):
         assert self.bias is not None
         if x.is_cuda and HAS_TRITON:
             return dilated_depthwise(x, self.weight, self.bias)
+        if torch.compiler.is_exporting():  # another runtime has its own kernel
+            return super().forward(x)
         # Never in bf16: on some CPUs, with channels-last maps, the weight's gradient comes out as garbage.
         with torch.autocast(x.device.type, enabled=False):
             return _by_phases(x.to(self.weight.dtype), self.weight, self.bias).to(x.dtype)

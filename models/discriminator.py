@@ -46,13 +46,30 @@ class AdapterB(nn.Module):
 
     def __init__(self, levels: int, grid: int, width_in: int, width: int, kernel: int) -> None:
         super().__init__()
-        stride = 2 if grid >= 14 else 1
-        self.grid = (grid - 1) // stride + 1
+        stride, self.grid = _halved(grid)
         self.convs = nn.ModuleList(nn.Conv2d(width_in, width, kernel, stride, kernel // 2) for _ in range(levels))
         self.last = ResidualBlock(width, width, kernel)
 
     def forward(self, maps: list[Tensor]) -> Tensor:
         return self.last(sum(F.leaky_relu(conv(x), SLOPE) for conv, x in zip(self.convs, maps, strict=True)))
+
+
+class SingleAdapter(nn.Module):
+    """For a tower with one level: two convolutions. The first halves a grid of 14 or more."""
+
+    def __init__(self, levels: int, grid: int, width_in: int, width: int, kernel: int) -> None:
+        super().__init__()
+        stride, self.grid = _halved(grid)
+        self.first = nn.Conv2d(width_in, width, kernel, stride, kernel // 2)
+        self.second = nn.Conv2d(width, width, kernel, padding=kernel // 2)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return F.leaky_relu(self.second(F.leaky_relu(self.first(maps[0]), SLOPE)), SLOPE)
+
+
+def _halved(grid: int) -> tuple[int, int]:
+    """The stride, and the grid that it leaves."""
+    return (2, (grid + 1) // 2) if grid >= 14 else (1, grid)
 
 
 class Assessor(nn.Module):
@@ -77,31 +94,39 @@ class Assessor(nn.Module):
 
 
 class SubDiscriminator(nn.Module):
-    """One tower's head. `weight` is its lambda in equations 3 and 4."""
+    """One head. `weight` is its lambda in equations 3 and 4.
 
-    def __init__(self, adapter: AdapterA | AdapterB, assessor: Assessor, weight: float) -> None:
+    With `unconditional`, it has the two-way output that DF-GAN argues against: a second score that ignores the
+    sentence, with a hinge loss of its own. The generator and the penalty see the sum of the two.
+    """
+
+    def __init__(
+        self, adapter: nn.Module, assessor: nn.Module, weight: float, unconditional: nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.adapter, self.assessor, self.weight = adapter, assessor, weight
+        self.adapter, self.assessor, self.weight, self.unconditional = adapter, assessor, weight, unconditional
 
     def forward(self, maps: list[Tensor], sentence: Tensor) -> Tensor:
-        return self.assessor(self.adapter(maps), sentence)
+        return self._scores(maps, sentence)[0]
 
-    def judge(self, real: list[Tensor], fake: list[Tensor], sentence: Tensor, wrong: Tensor) -> dict[str, Tensor]:
-        """Each pair's score, and the penalty on the real, matched pairs."""
+    def _scores(self, maps: list[Tensor], sentence: Tensor) -> tuple[Tensor, tuple[Tensor, list[Tensor]]]:
+        adapted = self.adapter(maps)
+        ways = [self.assessor(adapted, sentence), *([self.unconditional(adapted)] if self.unconditional else [])]
+        return sum(ways[1:], ways[0]), (adapted, ways)
 
-        def matched(maps: list[Tensor], sentence: Tensor) -> tuple[Tensor, Tensor]:
-            adapted = self.adapter(maps)
-            return self.assessor(adapted, sentence), adapted
-
+    def judge(
+        self, real: list[Tensor], fake: list[Tensor], sentence: Tensor, wrong: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Equation 2 with the penalty on the real, matched pairs; and each kind of pair's scores."""
         # Unlike `autograd.grad`, `vjp` compiles as one graph with the rest.
-        score, pull_back, adapted = torch.func.vjp(matched, real, sentence, has_aux=True)  # type: ignore[misc]
+        score, pull_back, (adapted, reals) = torch.func.vjp(self._scores, real, sentence, has_aux=True)  # type: ignore[misc]
         by_maps, by_sentence = pull_back(torch.ones_like(score))
-        return {
-            "real": score,
-            "fake": self(fake, sentence),
-            "mismatched": self.assessor(adapted, wrong),
-            "penalty": gradient_penalty([*by_maps, by_sentence]),
-        }
+        _, (_, fakes) = self._scores(fake, sentence)
+        terms = {"real": reals[0], "fake": fakes[0], "mismatched": self.assessor(adapted, wrong)}
+        loss = hinge(**terms) + (penalty := gradient_penalty([*by_maps, by_sentence]))
+        if self.unconditional:
+            loss = loss + hinge(reals[1], fakes[1], fakes[1])
+        return loss, {**terms, "penalty": penalty}
 
 
 class Discriminator(nn.Module):
@@ -121,10 +146,8 @@ class Discriminator(nn.Module):
         with torch.autocast(sentence.device.type, torch.bfloat16, enabled=self.bf16):
             for name, head in self.heads.items():
                 assert isinstance(head, SubDiscriminator)
-                terms = head.judge(real[name], fake[name], sentence, wrong)
-                loss = loss + head.weight * (
-                    hinge(terms["real"], terms["fake"], terms["mismatched"]) + terms["penalty"]
-                )
+                own, terms = head.judge(real[name], fake[name], sentence, wrong)
+                loss = loss + head.weight * own
                 report.update({f"{name}/{term}": value.detach().mean() for term, value in terms.items()})
         return loss, report
 

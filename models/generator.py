@@ -1,5 +1,7 @@
 """The high-capacity generator (section 3.2 of the paper)."""
 
+from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -55,34 +57,36 @@ class DeepFusion(nn.Module):
         return self.conv(x)
 
 
-class GlobalFusion(nn.Module):
-    """Depthwise 3x3, dilated depthwise 5x5 and 1x1, added to the input. Multiplied in, it saturates or diverges."""
+class GlobalFusion(nn.Sequential):
+    """Depthwise 3x3, dilated depthwise 5x5 and 1x1, added to the input. Multiplied in, it saturates or diverges.
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.local = nn.Conv2d(width, width, 3, padding=1, groups=width)
-        self.dilated = DilatedDepthwise(width)
-        self.mix = nn.Conv2d(width, width, 1)
-        for parameter in self.mix.parameters():
+    Of the `parts` that it has, the last starts at zero. With none, it is DF-GAN's block.
+    """
+
+    def __init__(self, width: int, parts: Sequence[str]) -> None:
+        makers = {
+            "local": lambda: nn.Conv2d(width, width, 3, padding=1, groups=width),
+            "dilated": lambda: DilatedDepthwise(width),
+            "mix": lambda: nn.Conv2d(width, width, 1),
+        }
+        super().__init__(OrderedDict((part, makers[part]()) for part in parts))
+        for parameter in self[-1].parameters() if parts else ():
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.mix(self.dilated(self.local(x)))
+        return x + super().forward(x) if len(self) else x
 
 
 class HFBlock(nn.Module):
     """Doubles the map. What treats each pixel alone (the shortcut, the first affines) runs before the upsampling."""
 
-    def __init__(self, condition_dim: int, width_in: int, width_out: int) -> None:
+    def __init__(self, condition_dim: int, width_in: int, width_out: int, depth: int, parts: Sequence[str]) -> None:
         super().__init__()
         self.shortcut = nn.Conv2d(width_in, width_out, 1) if width_in != width_out else nn.Identity()
         self.deep = nn.ModuleList(
-            [
-                DeepFusion(condition_dim, width_in, width_out, upsample=True),
-                DeepFusion(condition_dim, width_out, width_out, upsample=False),
-            ]
+            DeepFusion(condition_dim, width_out if i else width_in, width_out, upsample=not i) for i in range(depth)
         )
-        self.fusion = GlobalFusion(width_out)
+        self.fusion = GlobalFusion(width_out, parts)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         branch = x
@@ -94,17 +98,33 @@ class HFBlock(nn.Module):
         return self.fusion(branch) + shortcut
 
 
-class Generator(nn.Module):
-    """Noise and a sentence vector to a picture in about [-1, 1]: there is no tanh, so clamp it for display."""
+def level_widths(size: int, width: int) -> list[int]:
+    """The maps' widths, from `size` px down to 4."""
+    return [width * min(8, 2**level) for level in range((size // 4).bit_length())]
 
-    def __init__(self, size: int, width: int, noise_dim: int, sentence_dim: int, bf16: bool = False) -> None:
+
+class Generator(nn.Module):
+    """Noise and a sentence vector to a picture in about [-1, 1]: without `tanh`, clamp it for display."""
+
+    def __init__(
+        self,
+        size: int,
+        width: int,
+        noise_dim: int,
+        sentence_dim: int,
+        bf16: bool = False,
+        deep_fusions: int = 2,
+        global_fusion: Sequence[str] = ("local", "dilated", "mix"),
+        tanh: bool = False,
+    ) -> None:
         super().__init__()
-        blocks = (size // 4).bit_length() - 1
-        widths = [width * min(8, 2**level) for level in range(blocks, -1, -1)]
+        widths, self.tanh = level_widths(size, width)[::-1], tanh
         self.noise_dim = noise_dim
         self.bf16 = bf16
         self.stem = nn.Linear(noise_dim, 4 * 4 * widths[0])
-        self.blocks = nn.ModuleList(HFBlock(noise_dim + sentence_dim, a, b) for a, b in pairwise(widths))
+        self.blocks = nn.ModuleList(
+            HFBlock(noise_dim + sentence_dim, a, b, deep_fusions, global_fusion) for a, b in pairwise(widths)
+        )
         self.to_rgb = nn.Conv2d(width, 3, 3, padding=1)
 
     def forward(self, noise: Tensor, sentence: Tensor) -> Tensor:
@@ -114,4 +134,5 @@ class Generator(nn.Module):
             x = self.stem(noise).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)  # (batch, width, 4, 4), channels-last
             for block in self.blocks:
                 x = block(x, condition)
-            return self.to_rgb(F.leaky_relu(x, SLOPE)).to(noise.dtype)
+            x = self.to_rgb(F.leaky_relu(x, SLOPE)).to(noise.dtype)
+        return x.tanh() if self.tanh else x

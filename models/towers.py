@@ -1,6 +1,7 @@
 """The frozen networks: CLIP's text encoder, and the vision towers whose features the discriminator judges."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -14,8 +15,9 @@ Features = dict[str, list[Tensor]]  # a tower's name -> one map (batch, width, g
 class TextTower(nn.Module):
     """CLIP's sentence vector, not normalised."""
 
-    def __init__(self, clip: Any) -> None:
+    def __init__(self, clip: Any, tokenize: Callable[[Sequence[str]], Tensor]) -> None:
         super().__init__()
+        self.tokenize, self.context = tokenize, len(clip.positional_embedding)
         self.embedding, self.positions = clip.token_embedding, clip.positional_embedding
         self.transformer, self.norm, self.projection = clip.transformer, clip.ln_final, clip.text_projection
         self.mask = nn.Buffer(clip.attn_mask, persistent=False)
@@ -25,7 +27,9 @@ class TextTower(nn.Module):
         """`tokens` may be cut after the longest caption: attention is causal, so padding changes nothing."""
         length = tokens.shape[1]
         x = self.transformer(self.embedding(tokens) + self.positions[:length], attn_mask=self.mask[:length, :length])
-        ends = x[torch.arange(len(x), device=x.device), tokens.argmax(dim=1)]  # the end token has the highest number
+        ends = x[
+            torch.arange(x.shape[0], device=x.device), tokens.argmax(dim=1)
+        ]  # the end token has the highest number
         return self.norm(ends) @ self.projection
 
 
@@ -41,15 +45,24 @@ class Patches(nn.Module):
         return F.linear(x.permute(0, 2, 4, 1, 3, 5).flatten(3), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
+def prepared(pictures: Tensor, size: int, normalisation: Mapping[str, Any]) -> Tensor:
+    """Pictures of any size in [-1, 1], as a tower was trained to take them."""
+    if pictures.shape[-1] != size:
+        # Shrinking by 2 or more, plain bilinear skips pixels, and the generator would never learn those.
+        pictures = F.interpolate(pictures, size, mode="bilinear", antialias=pictures.shape[-1] >= 2 * size)
+    channels = zip(pictures.unbind(1), normalisation["mean"], normalisation["std"], strict=True)
+    return torch.stack([((channel + 1) / 2 - mean) / std for channel, mean, std in channels], dim=1)
+
+
 class VisionTower(nn.Module):
-    """A vision transformer that takes pictures of any size in [-1, 1]. Blocks are counted from 1."""
+    """A vision transformer. Blocks are counted from 1."""
 
     blocks: nn.ModuleList
 
     def __init__(self, size: int, patch: int, width: int, layers: Sequence[int], normalisation: dict[str, Any]) -> None:
         super().__init__()
         self.size, self.grid, self.width, self.layers = size, size // patch, width, tuple(layers)
-        self.mean, self.std = tuple(normalisation["mean"]), tuple(normalisation["std"])
+        self.normalisation = {key: tuple(normalisation[key]) for key in ("mean", "std")}
 
     def embed(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -59,14 +72,7 @@ class VisionTower(nn.Module):
 
     def forward(self, pictures: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
         """The tapped blocks' patch tokens as maps and, if `pooled`, the embedding, which takes every block."""
-        if pictures.shape[-1] != self.size:
-            # Shrinking by 2 or more, plain bilinear skips pixels, and the generator would never learn those.
-            pictures = F.interpolate(
-                pictures, self.size, mode="bilinear", antialias=pictures.shape[-1] >= 2 * self.size
-            )
-        channels = zip(pictures.unbind(1), self.mean, self.std, strict=True)
-        x = torch.stack([((channel + 1) / 2 - mean) / std for channel, mean, std in channels], dim=1)
-        x = self.embed(x.to(next(self.parameters()).dtype))
+        x = self.embed(prepared(pictures, self.size, self.normalisation).to(next(self.parameters()).dtype))
         maps: list[Tensor] = []
         for number, block in enumerate(self.blocks, start=1):
             if not pooled and len(maps) == len(self.layers):
@@ -110,8 +116,40 @@ class TimmTower(VisionTower):
         return self.vit.forward_head(self.vit.norm(tokens), pre_logits=True)
 
 
+class LastMapTower(nn.Module):
+    """Any other of timm's or open_clip's vision networks, such as VGG or Swin. Its one level is its last map."""
+
+    def __init__(self, network: Any, size: int, tapped: bool) -> None:
+        super().__init__()
+        known = getattr(network, "preprocess_cfg", None) or network.pretrained_cfg
+        self.normalisation = {key: tuple(known[key]) for key in ("mean", "std")}
+        self.network, self.size, self.layers = network, size, (1,) * tapped
+        _, self.width, self.grid, _ = self._last_map(torch.zeros(1, 3, size, size)).shape
+
+    def _last_map(self, x: Tensor) -> Tensor:
+        trunk = getattr(self.network, "trunk", self.network)
+        if not hasattr(trunk, "forward_features"):  # open_clip's ResNet
+            return trunk.forward_intermediates(x, indices=1, intermediates_only=True)["image_intermediates"][-1]
+        x = trunk.forward_features(x)
+        if x.ndim == 3:  # tokens, of which the patches come last
+            grid = math.isqrt(x.shape[1])
+            return x[:, -(grid**2) :].unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
+        return x if x.shape[2] == x.shape[3] else x.permute(0, 3, 1, 2)
+
+    def forward(self, pictures: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
+        x = prepared(pictures, self.size, self.normalisation).to(next(self.parameters()).dtype)
+        return [self._last_map(x) for _ in self.layers], self.network(x) if pooled else None
+
+
 class Towers(nn.ModuleDict):
-    """Every vision tower by name. The one named `clip` also gives the embedding for the CLIP loss."""
+    """Every vision tower by name. The one named `clip` also gives the embedding for the CLIP loss.
+
+    With `pixels`, the pictures themselves are one more level, for DF-GAN's head.
+    """
+
+    def __init__(self, towers: Mapping[str, nn.Module], pixels: bool = False) -> None:
+        super().__init__(towers)
+        self.pixels = pixels
 
     def tower(self, name: str) -> VisionTower:
         return cast(VisionTower, self[name])
@@ -119,8 +157,15 @@ class Towers(nn.ModuleDict):
     def forward(self, pictures: Tensor, crops: Tensor | None, pooled: bool) -> tuple[Features, Tensor | None]:
         if crops is not None:
             pictures = crop(pictures, crops)
-        seen = {name: tower(pictures, pooled and name == "clip") for name, tower in self.items()}
-        return {name: maps for name, (maps, _) in seen.items() if maps}, seen["clip"][1]
+        features, embedding = {"pixels": [pictures]} if self.pixels else {}, None
+        for name, tower in self.items():
+            if name == "clip" and pooled:
+                maps, embedding = tower(pictures, True)
+            else:
+                maps = tower(pictures)[0] if tower.layers else []
+            if maps:
+                features[name] = maps
+        return features, embedding
 
 
 def crop(pictures: Tensor, crops: Tensor) -> Tensor:

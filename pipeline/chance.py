@@ -15,6 +15,9 @@ class Purpose(IntEnum):
     SCORE_CAPTIONS = 4
     SCORE_NOISE = 5
     PROMPTS = 6
+    SCORE_AGAIN = 7
+    SCORE_SUBSETS = 8
+    SCORE_RIVALS = 9
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

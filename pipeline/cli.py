@@ -11,7 +11,7 @@ from . import commands
 from .config import METRICS
 from .data.options import Fetching, Options
 from .errors import Stopped, TigerError
-from .recipes import RECIPES
+from .recipes import RECIPES, TABLES
 
 SETTINGS = "Any setting can follow as --section.key VALUE, such as --train.steps 100 or --seed 1."
 SPLIT = "where the source has several: one of them, or `all`"
@@ -29,13 +29,6 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return number
-
-
-def _metrics(text: str) -> list[str]:
-    names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
-    if unknown := [name for name in names if name not in METRICS]:
-        raise argparse.ArgumentTypeError(f"there is no metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
-    return names
 
 
 def _within(least: float, most: float) -> Callable[[str], float]:
@@ -73,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 
     config = f"a YAML file, or a recipe: {', '.join(RECIPES)}"
     run = "the run's folder; the same command again resumes it"
-    model = "a run, or one of its checkpoints"
+    model = "a run, one of its checkpoints, or an export by its path or Hugging Face id"
 
     add = command("demo", commands.demo, "run the whole pipeline on emoji, in minutes on a CPU", SETTINGS)
     add("--out", default="runs/demo", help="the folder to fill (default: %(default)s)")
@@ -113,23 +106,66 @@ def _parser() -> argparse.ArgumentParser:
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
 
-    add = command("eval", commands.evaluate, "score a model, as JSON", "Settings can follow as --eval.key VALUE.")
+    add = command("finetune", commands.finetune, "shard your own pictures, and train a model further on them", SETTINGS)
     add("model", help=model)
+    add("source", help="what `tiger shard` takes, or what it made")
+    add("--run", required=True, help=run)
+    add("--eval_source", help="held-out captioned pictures, to score each checkpoint on")
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
+
+    add = command("sweep", commands.sweep, "train and score every row of a table, or search for towers", SETTINGS)
+    add("table", help=f"a YAML file, or one of: {', '.join(TABLES)}")
+    add("--config", help=f"{config}, to which each row's changes are applied (default: the table's base)")
+    add("--source", required=True, help="what `tiger shard` takes, or what it made")
+    add("--eval_source", required=True, help="held-out captioned pictures")
+    add("--out", required=True, help="the sweep's folder; the same command again resumes it")
+    add("--rows", help="only these, with commas between them")
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
+
+    add = command("eval", commands.evaluate, "score a model, as JSON", "Settings can follow as --eval.key VALUE.")
+    add("model", help=f"{model}; or a folder of another model's pictures")
     add("--data", required=True, help="held-out captioned pictures, in any layout that `tiger shard` takes")
     add("--split", help=f"{SPLIT} (default: the validation or test one)")
     add("--samples", type=_at_least(2), help="pictures to draw (default: one a caption, 30,000 at most)")
-    add("--metrics", type=_metrics, default=METRICS, help=f"any of {','.join(METRICS)} (default: all)")
+    add("--metrics", help=f"any of {','.join(METRICS)} (default: the config's)")
+    add("--protocol", help="clean, or galip to compare with the papers' tables (default: the config's)")
+    add("--prompts", metavar="FILE", help="one a line, in place of the captions of --data")
+    add("--config", help="for a folder of pictures: the recipe or file whose size and networks count (default: cc12m)")
     add("--watch", action="store_true", help="score every checkpoint of a run as it appears, into the run and MLflow")
 
     add = command("generate", commands.generate, "draw pictures")
     add("model", help=model)
-    add("prompts", nargs="+", metavar="prompt")
+    add("prompts", nargs="*", metavar="prompt")
+    add("--prompts", dest="prompt_file", metavar="FILE", help="more of them, one a line")
     add("--out", required=True, help="the folder for the PNGs; nothing in it is overwritten")
     add("--seed", type=_at_least(0), default=0, help="the first seed (default: %(default)s)")
     add("--count", type=_at_least(1), default=1, help="pictures for each prompt (default: %(default)s)")
 
+    add(
+        "--truncation",
+        type=_within(0.01, 2),
+        help="lower gives less variety and more typical pictures (default: the model's)",
+    )
+    add("--grid", action="store_true", help="one captioned sheet, in place of a file each")
+    add("--interpolate", action="store_true", help="one animated PNG that passes through all the prompts and seeds")
+    add("--frames", type=_at_least(1), default=24, help="of that, from one to the next (default: %(default)s)")
+
+    add = command("export", commands.export, "write a model as a folder to take away")
+    add("model", help=model)
+    add("out", help="a new folder")
+    add("--best", action="store_true", help="take the run's best scored checkpoint, not its newest")
+    add("--onnx", action="store_true", help="add model.onnx, with the text encoder in it")
+
+    add = command("import", commands.import_dfgan, "make an export of a generator that DF-GAN's own code saved")
+    add("checkpoint", help="its state_epoch_*.pth")
+    add("out", help="a new folder")
+    add("--text_encoder", required=True, help="AttnGAN's text_encoder*.pth, which it was trained with")
+    add("--vocabulary", required=True, help="that data set's captions_DAMSM.pickle or captions.pickle")
+
     add = command("dashboard", commands.dashboard, "open a run in MLflow")
-    add("run", help="the run's folder")
+    add("run", help="the folder of a run or a sweep")
     add("--port", type=_at_least(1), default=5000, help="on 127.0.0.1 (default: %(default)s)")
 
     add = command("bench", commands.bench, "time the training step on one device, as JSON", SETTINGS)
@@ -145,6 +181,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         args, settings = _parser().parse_known_args(argv)
+        if args.work is commands.generate:  # argparse takes no more of a list after a flag
+            args.prompts += [word for word in settings if not word.startswith("--")]
+            settings = [word for word in settings if word.startswith("--")]
         if settings and not args.parser.epilog:  # only the commands that take settings say so in their help
             hint = "" if settings[0].startswith("-") else " (put a pattern of files in quotes)"
             args.parser.error(f"unknown arguments: {' '.join(settings)}{hint}")

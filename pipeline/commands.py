@@ -1,15 +1,13 @@
 """What each command does. Each imports what it needs when it runs, so that help and mistakes come at once."""
 
-import io
 import json
-import re
 from argparse import Namespace
 
 from . import storage
 from .data.options import Fetching, Options
 from .errors import TigerError
-from .recipes import load_config, with_flags
-from .run import Run, find_checkpoint
+from .recipes import load_config
+from .run import SWEEP_MARKER, Run, find_checkpoint
 
 
 def demo(args: Namespace) -> None:
@@ -71,63 +69,61 @@ def pretrain(args: Namespace) -> None:
     )
 
 
+def finetune(args: Namespace) -> None:
+    from . import job
+    from .train.starting import tuning_config
+
+    config = tuning_config(args.model, args.settings)
+    job.pretrain(config, args.source, args.eval_source, args.run, _sharding(args), args.eval_split)
+
+
+def sweep(args: Namespace) -> None:
+    from .sweep import sweep
+
+    sweep(args, _sharding(args))
+
+
 def evaluate(args: Namespace) -> None:
-    from .data.sources import open_source
+    from .evaluate.command import evaluate
 
-    run = Run.existing(args.model) if args.watch else None
-    checkpoint = None if run else find_checkpoint(args.model)
-    if foreign := [flag for flag in args.settings if flag.startswith("--") and not flag.startswith("--eval.")]:
-        raise TigerError(
-            f"{foreign[0]} is not a flag of `tiger eval`. Of the settings, it takes only `--eval.KEY VALUE`."
-        )
-    flags = [*args.settings, *(["--eval.samples", str(args.samples)] if args.samples else [])]
-    config = with_flags(checkpoint.config, flags) if checkpoint else load_config(Run(args.model).config_path, flags)
-    source = open_source(args.data, args.split, held_out=True)
-    from .evaluate.scorer import Scorer
-
-    scorer = Scorer(config, source, args.metrics)
-    if checkpoint:
-        print(json.dumps(scorer.score(checkpoint)))
-    elif run:
-        from .evaluate.watch import watch
-        from .tracking import Mirror
-
-        mirror = Mirror(run, config)
-        for result in watch(scorer, run, config.train.steps):
-            print(json.dumps(result), flush=True)
-            if run.facts()["status"] != "RUNNING":  # until then the training job sends them, as the only writer
-                mirror.try_sync()
+    evaluate(args)
 
 
 def generate(args: Namespace) -> None:
-    checkpoint, out = find_checkpoint(args.model), storage.resolve(args.out)
-    if storage.is_file(out):
-        raise TigerError(f"{out} is a file. Name a folder with --out.")
-    from PIL import Image
-    from PIL.PngImagePlugin import PngInfo
+    from .generating import generate
 
-    from .drawing import Tiger
+    generate(args)
 
-    taken = set(storage.names(out))
-    wanted = ((prompt, args.seed + i) for prompt in args.prompts for i in range(args.count))
-    for (prompt, seed), pixels in zip(
-        wanted, Tiger.load(checkpoint.path).pixels(args.prompts, args.seed, args.count), strict=True
-    ):
-        stem = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "picture"
-        taken.add(name := storage.unused_name(taken, f"{stem}_seed{seed}", ".png"))
-        png, notes = io.BytesIO(), PngInfo()
-        notes.add_text("prompt", prompt.encode(errors="replace").decode())
-        notes.add_text("seed", str(seed))
-        Image.fromarray(pixels).save(png, "PNG", pnginfo=notes)
-        storage.write(f"{out}/{name}", png.getvalue())
-        print(f"{out}/{name}")
+
+def export(args: Namespace) -> None:
+    from .export import export
+    from .scores import all_series, in_use
+
+    model = args.model
+    if args.best:
+        if not (series := in_use(all_series(run := Run.existing(model)))):
+            raise TigerError(
+                f"{run.root} has no scores, so no best. Score it with `tiger eval --watch`, or leave --best out."
+            )
+        model = run.checkpoint_path(series.best)
+    export(checkpoint := find_checkpoint(model), args.out, args.onnx)
+    print(f"Step {checkpoint.step} is exported to {storage.resolve(args.out)}")
+
+
+def import_dfgan(args: Namespace) -> None:
+    from .importing import import_dfgan
+
+    import_dfgan(storage.resolve(args.checkpoint), args.out, args.text_encoder, args.vocabulary)
+    print(f"It is now an export, in {storage.resolve(args.out)}")
 
 
 def dashboard(args: Namespace) -> None:
-    run = Run.existing(args.run)
+    root = storage.resolve(args.run)
+    rows = [Run(f"{root}/{name}") for name in storage.names(root)] if storage.is_file(f"{root}/{SWEEP_MARKER}") else []
+    runs = [run for run in rows if storage.is_file(run.marker)] or [Run.existing(root)]
     from .dashboard import open_dashboard
 
-    open_dashboard(run, args.port)
+    open_dashboard(runs, args.port)
 
 
 def bench(args: Namespace) -> None:

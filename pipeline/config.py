@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -15,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from . import storage
 from .errors import TigerError
 
 # Keys that leave the mathematics as it is, so that a run can be resumed with other values.
@@ -23,12 +25,20 @@ MAY_CHANGE = (
     "train.log_every",
     "train.micro_batch",
     "train.compile",
+    "text.",  # the encoder is held to its digest, wherever its files are
     "checkpoint.",
     "parallel.",
     "eval.",
     "tracking.",
 )
-METRICS = ("fd_dinov2", "clip_score")
+# Each score, and the network that it is taken on.
+METRICS = {
+    **dict.fromkeys(("fid", "kid", "inception_score"), "inception"),
+    **dict.fromkeys(("fd_dinov2", "precision", "recall", "diversity"), "dino"),
+    "clip_score": "clip",
+    "r_precision": "retrieval",
+}
+Path = Annotated[str, AfterValidator(storage.resolve)]  # made absolute, for workers in other folders
 
 
 class Section(BaseModel):
@@ -46,6 +56,14 @@ class Model(Section):
     size: int = 256
     width: PositiveInt = 64
     noise_dim: PositiveInt = 100
+    deep_fusions: PositiveInt = 2
+    global_fusion: tuple[Literal["local", "dilated", "mix"], ...] = ("local", "dilated", "mix")
+    tanh: bool = False
+
+    @field_validator("global_fusion")
+    @classmethod
+    def _in_order(cls, parts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(part for part in ("local", "dilated", "mix") if part in parts)
 
     @field_validator("size")
     @classmethod
@@ -61,9 +79,15 @@ class Network(Section):
 
 
 class Tower(Network):
-    layers: tuple[PositiveInt, ...] = Field(min_length=1)
-    adapter: Literal["A", "B"] = "B"
-    weight: PositiveFloat = 1.0
+    layers: tuple[PositiveInt, ...] = ()  # none: the network's last map
+    adapter: Literal["A", "B", "single"] = Field(default_factory=lambda known: "B" if known.get("layers") else "single")
+    weight: NonNegativeFloat = 1.0  # 0: it has no head
+
+    @model_validator(mode="after")
+    def _one_level(self) -> Self:
+        if self.adapter == "single" and len(self.layers) > 1:
+            raise ValueError("the adapter `single` takes one level, so set layers to [] or to one block")
+        return self
 
     @field_validator("layers")
     @classmethod
@@ -71,6 +95,21 @@ class Tower(Network):
         if any(a >= b for a, b in pairwise(layers)):
             raise ValueError("should rise, with no block named twice")
         return layers
+
+
+class Text(Section):
+    """AttnGAN's encoder, in place of CLIP's."""
+
+    weights: Path | None
+    vocabulary: Path | None
+
+
+class Pixels(Section):
+    """DF-GAN's discriminator, as one more head."""
+
+    width: PositiveInt = 32
+    weight: PositiveFloat = 1.0
+    two_way: bool = False
 
 
 class Heads(Section):
@@ -96,6 +135,9 @@ class Train(Section):
     lr_g: PositiveFloat = 1e-4
     lr_d: PositiveFloat = 4e-4
     clip_weight: NonNegativeFloat = 4.0
+    semantic_loss: Literal["cosine", "infonce"] = "cosine"
+    temperature: PositiveFloat = 0.1
+    start_from: Annotated[str, AfterValidator(storage.resolve_model)] | None = None
     flip: bool = True
     crop: float = Field(default=1.0, gt=0, le=1)
     ema_ramp: PositiveFloat = 0.05
@@ -161,10 +203,42 @@ class Parallel(Section):
 
 
 class Eval(Section):
+    metrics: tuple[str, ...] = ("fd_dinov2", "clip_score")
+    protocol: Literal["clean", "galip"] = "clean"
+    passes: PositiveInt = 1
+    statistics: Path | None = None
+    prompts: Path | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    truncation: Annotated[float, Field(gt=0, le=2)] | None = None
+    weights: Literal["ema", "raw"] = "ema"
     samples: Annotated[int, Field(ge=2)] | None = None
     dino: Network = Network(name="vit_large_patch14_dinov2.lvd142m")
     clip: Network = Network(name="ViT-B-32-quickgelu.openai")
-    gpus: int = Field(default=0, ge=0, le=1)
+    retrieval: Network = Network(name="ViT-B-16-quickgelu.openai")
+    inception: Path | None = None
+    workers: PositiveInt | None = None
+    gpus: int = Field(default=0, ge=0)
+    cache: Path | None = None
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _known(cls, metrics: Any) -> Any:
+        """In one order, so that the same metrics are the same protocol."""
+        names = [
+            str(name).strip().lower()
+            for name in (metrics if isinstance(metrics, list | tuple) else str(metrics).split(","))
+        ]
+        if (unknown := [name for name in names if name not in METRICS]) or not names:
+            raise ValueError(f"there is no metric {''.join(unknown[:1])!r}; choose from {', '.join(METRICS)}")
+        return [name for name in METRICS if name in names]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.protocol != "galip" and (self.statistics or self.passes > 1):
+            raise ValueError("statistics and passes belong to the protocol galip")
+        if self.workers and self.gpus > self.workers:
+            raise ValueError("gpus should not be above workers")
+        return self
 
 
 class Tracking(Section):
@@ -180,6 +254,8 @@ class Config(Section):
         "clip": Tower(name="ViT-B-32-quickgelu.openai", layers=(2, 5, 9), adapter="A"),
         "dino": Tower(name="vit_base_patch16_224.dino", layers=(1, 5, 9), adapter="B", weight=0.001),
     }
+    text: Text | None = None
+    pixels: Pixels | None = None
     heads: Heads = Heads()
     train: Train = Train()
     checkpoint: Checkpoints = Checkpoints()
@@ -189,14 +265,42 @@ class Config(Section):
 
     @field_validator("towers")
     @classmethod
-    def _has_clip(cls, towers: dict[str, Tower | None]) -> dict[str, Tower | None]:
-        if not towers.get("clip"):
-            raise ValueError("should include `clip`, which also encodes the captions")
+    def _sorted(cls, towers: dict[str, Tower | None]) -> dict[str, Tower | None]:
+        if "pixels" in towers:
+            raise ValueError("`pixels` is the name of DF-GAN's head, and cannot be a tower's")
         return dict(sorted(towers.items()))  # the order in a file must not change which head is seeded first
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.text and not self.towers.get("clip"):
+            raise ValueError("towers should include `clip`, which also encodes the captions")
+        if self.text and self.train.clip_weight:
+            raise ValueError("the CLIP loss needs CLIP's own text encoder, so with `text` set train.clip_weight to 0")
+        if not self.heads_used:
+            raise ValueError("nothing judges the pictures: give a tower a weight, or set pixels.weight")
+        return self
 
     @property
     def used_towers(self) -> dict[str, Tower]:
-        return {name: tower for name, tower in self.towers.items() if tower}
+        """Those that see pictures: for a head, or for the CLIP loss."""
+        towers = {name: tower for name, tower in self.towers.items() if tower}
+        return {name: t for name, t in towers.items() if t.weight or (name == "clip" and self.train.clip_weight)}
+
+    @property
+    def heads_used(self) -> list[str]:
+        return [name for name, tower in self.used_towers.items() if tower.weight] + ["pixels"] * bool(self.pixels)
+
+    @property
+    def text_name(self) -> str:
+        clip = self.towers.get("clip")
+        return clip.name if clip and not self.text else "AttnGAN's BiLSTM"
+
+    def check_retrieval(self) -> None:
+        trained = {
+            name.replace("-quickgelu", "") for name in (self.text_name, *(t.name for t in self.used_towers.values()))
+        }
+        if self.eval.retrieval.name.replace("-quickgelu", "") in trained:
+            raise TigerError("r_precision needs a CLIP that training did not use. Name another as eval.retrieval.name.")
 
     def flat(self) -> dict[str, Any]:
         """Every value by its dotted key."""

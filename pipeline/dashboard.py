@@ -10,14 +10,16 @@ from .run import Run
 from .tracking import Mirror
 
 
-def open_dashboard(run: Run, port: int) -> None:
+def open_dashboard(runs: list[Run], port: int) -> None:
     """Brings MLflow up to date. If the run's store is not a server, this process then becomes one, on loopback."""
-    mirror = Mirror(run, load_config(run.config_path))
+    *_, mirror = mirrors = [Mirror(run, load_config(run.config_path)) for run in runs]
     try:
-        info = mirror.sync()
+        *_, info = [mirror.sync() for mirror in mirrors]
     except Exception as error:
         raise TigerError(f"MLflow cannot be reached: {error} Start the server, or correct its address.") from None
-    page = f"/#/experiments/{info.experiment_id}/runs/{info.run_id}/model-metrics?workflowType=machine_learning"
+    page = (
+        f"/#/experiments/{info.experiment_id}/runs{'' if runs[1:] else f'/{info.run_id}'}?workflowType=machine_learning"
+    )
     if mirror.uri.startswith("http"):
         print(mirror.uri.rstrip("/") + page)
         return

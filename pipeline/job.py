@@ -1,12 +1,11 @@
 """The two training jobs. Each checks all that it can before it writes or starts anything."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
 
 from . import cluster, storage, streams
 from .config import Config
@@ -14,15 +13,18 @@ from .data import sharding
 from .data.options import Options
 from .data.plan import plan
 from .data.shards import Shards, is_sharded
-from .data.sources import open_source
+from .data.sources.rows import Source
 from .errors import Stopped, TigerError
+from .evaluate.command import held_out
 from .overview import score_lines
 from .reporting import showing_notes, showing_progress
 from .run import Run
+from .scores import all_series, in_use
 from .stopping import stopping_on_term
 from .train.backends.zero_config import engine_config
 from .train.launcher import check_world, join_world, launched_rank, launched_size
 from .train.retention import set_aside_damaged
+from .train.starting import check_start
 
 log = logging.getLogger(__name__)
 GRID_PROMPTS = 12
@@ -40,26 +42,19 @@ def train(config: Config, data: str, folder: str) -> None:
         return
     _check(config, run, shards.origin)
     _check_shards(config, run, shards)
-    _check_names(config)
+    check_names(config)
     if on_ray:
         _check_cluster(config)
     with _claimed(run, config):
-        _train(
-            config,
-            shards,
-            run,
-            config.tracking.prompts or [sample.captions[0] for sample in shards.some(GRID_PROMPTS)],
-            on_ray,
-        )
+        _train(config, shards, run, config.tracking.prompts, on_ray)
     log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
 
 
 def pretrain(
-    config: Config, source: str, eval_source: str, folder: str, options: Options, eval_split: str | None = None
+    config: Config, source: str, eval_source: str | None, folder: str, options: Options, eval_split: str | None = None
 ) -> None:
-    """Shards, trains and scores on Ray."""
+    """Shards, trains and scores on Ray. With nothing to score on and one worker, it trains in this process."""
     run = Run(folder)
-    run.check(config)
     shards = work = None
     if not streams.is_web(source) and is_sharded(storage.resolve(source)):
         if options.captions:
@@ -68,31 +63,41 @@ def pretrain(
         _check(config, run, shards.origin)
         _check_shards(config, run, shards)
     else:
+        run.check(config)  # before the source is read, which can take a minute
         work = plan(source, f"{run.root}/shards", replace(options, size=config.model.size))
         _check(config, run, work.origin)
-    held_out = open_source(eval_source, eval_split, held_out=True, flag="--eval_split")
-    captioned = (row.captions[0] for row in held_out.rows() if row.captions)
+    reference = held_out(config, eval_source, eval_split, "--eval_split") if eval_source else None
+    captioned = (row.captions[0] for row in (reference.rows() if reference else ()) if row.captions)
     prompts = config.tracking.prompts or list(islice(captioned, GRID_PROMPTS))
-    _check_names(config, config.eval.dino.name, config.eval.clip.name)
-    _check_cluster(config)
-    from .evaluate.watch import start_evaluator
-
-    with _claimed(run, config):
-        evaluator = start_evaluator(cluster.connect(), config, held_out, run)
-        log.info("Loading the scoring networks and the reference pictures.")
-        cluster.get(evaluator.prepare.remote())
+    check_names(config)
+    if on_ray := bool(reference) or (config.parallel.workers or 1) > 1:
+        _check_cluster(config)
+    with _claimed(run, config), ExitStack() as stack:
+        scoring = stack.enter_context(_scoring(config, reference, run)) if reference else nullcontext
         if work:
             sharding.shard(work, retry=False)
             shards = _open_shards(work.out, run)
             _check_shards(config, run, shards)
         assert shards
-        scoring = evaluator.follow.remote()
-        scoring.future().add_done_callback(_warn_if_failed)
-        _train(config, shards, run, prompts, on_ray=True)
-        log.info("Training is done. Waiting for the last scores.")
-        series = cluster.get(scoring)
-    for line in score_lines(run, series):
-        log.info("%s", line)
+        with scoring():
+            _train(config, shards, run, prompts, on_ray)
+    if series := in_use(all_series(run)):
+        log.info("%s", "\n".join(score_lines(series)))
+    log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
+
+
+@contextmanager
+def _scoring(config: Config, reference: Source, run: Run) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Raises now what would otherwise be raised after training has begun."""
+    from .evaluate.pool import working
+    from .evaluate.scorer import Scorer
+    from .evaluate.watch import watching
+
+    log.info("Loading the scoring networks and the reference pictures.")
+    with working(config, on_ray=True) as pool:
+        scorer = Scorer(config, reference, pool, run.cache)
+        scorer.protocol  # noqa: B018
+        yield partial(watching, scorer, run, config.train.steps)
 
 
 def _open_shards(data: str, run: Run) -> Shards:
@@ -107,6 +112,8 @@ def _check(config: Config, run: Run, origin: str) -> None:
     if config.parallel.backend == "deepspeed":
         engine_config(config, size)
     run.check(config, origin=origin)
+    if config.train.start_from and run.latest_step() is None:
+        check_start(config)
 
 
 def _check_shards(config: Config, run: Run, shards: Shards) -> None:
@@ -119,11 +126,11 @@ def _check_shards(config: Config, run: Run, shards: Shards) -> None:
     run.check(config, fingerprint=shards.fingerprint)
 
 
-def _check_names(config: Config, *others: str) -> None:
+def check_names(config: Config) -> None:
     from .pretrained import check_name
 
-    for name in (*(tower.name for tower in config.used_towers.values()), *others):
-        check_name(name)
+    for tower in config.used_towers.values():
+        check_name(tower.name)
 
 
 def _check_cluster(config: Config) -> None:
@@ -148,6 +155,7 @@ def _train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], on_
         log.info("%s has reached step %d already. Raise train.steps to go on.", run.root, start)
         return
     log.info("Training from step %d on %s samples, with %s.", start, f"{shards.samples:,}", config.parallel.backend)
+    prompts = prompts or [sample.captions[0] for sample in shards.some(GRID_PROMPTS)]
     with showing_progress(run, config, start):
         (_train_on_ray if on_ray else _train_here)(config, shards, run, prompts)
     if (step := run.latest_step()) != config.train.steps:
@@ -171,8 +179,3 @@ def _train_on_ray(config: Config, shards: Shards, run: Run, prompts: Sequence[st
 
     with stopping_on_term():
         train_on_ray(partial(loop.train, config, shards, run, prompts), config, run)
-
-
-def _warn_if_failed(scoring: Any) -> None:
-    if error := scoring.exception():
-        log.warning("Scoring has stopped, and training goes on: %s", getattr(error, "cause", error))

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from . import storage
+from .advice import advice
 from .errors import Damaged, TigerError
 from .recipes import load_config
 from .run import LogFollower, Run
+from .scores import Series, all_series, in_use
 from .train.checkpoint import Checkpoint
 
 
@@ -14,11 +15,13 @@ def inspect_run(run: Run) -> Iterator[str]:
     config, steps = load_config(run.config_path), list(filter(run.has_checkpoint, run.numbers("checkpoints")))
     yield f"Run         {run.root}, {run.facts()['status']}"
     yield f"Checkpoints {', '.join(map(str, steps)) or 'none'}, of {config.train.steps} steps"
-    for record in LogFollower(run).new_records()[-1:]:
+    for record in (records := LogFollower(run).new_records())[-1:]:
         shown = ("step", "loss/d", "loss/g", "loss/clip_cosine", "speed/pictures_per_second")
         yield f"Last logged {_figures({key: record[key] for key in shown if key in record})}"
-    for series in run.numbers("scores"):
-        yield from score_lines(run, series)
+    for series in (scored := all_series(run)):
+        yield from score_lines(series)
+    for text in advice(run, config, run.facts()["status"], records, in_use(scored)):
+        yield "Next        " + text.replace("\n", "\n              ")
     for number in run.numbers("notes"):
         yield f"Note        {run.read_note(number)}"
     faults = []
@@ -33,10 +36,9 @@ def inspect_run(run: Run) -> Iterator[str]:
     yield "Verified    every checkpoint's checksums"
 
 
-def score_lines(run: Run, series: int) -> Iterator[str]:
-    for step in run.numbers(f"scores/{series}"):
-        scores = storage.read_json(run.score_path(series, step))["scores"]
-        yield f"Scores {series:<4} step {step}  {_figures(scores)}"
+def score_lines(series: Series) -> Iterator[str]:
+    for step, result in series.results.items():
+        yield f"Scores {series.number:<4} step {step}  {_figures(result['scores'])}"
 
 
 def _figures(values: dict[str, float]) -> str:

@@ -5,7 +5,7 @@ import logging
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import open_clip
@@ -14,11 +14,14 @@ import torch
 from open_clip.model import CLIP
 from open_clip.transformer import VisionTransformer as ClipTransformer
 from timm.models.vision_transformer import VisionTransformer
-from torch import nn
+from torch import Tensor, nn
 
-from ..models.towers import ClipTower, TextTower, TimmTower, Towers, VisionTower
+from ..models.recurrent import RecurrentText
+from ..models.towers import ClipTower, LastMapTower, TextTower, TimmTower, Towers, VisionTower
+from .attngan import load_recurrent, packed
 from .config import Config, Network
 from .errors import TigerError
+from .tokens import tokenize
 
 # Small stand-ins for the real towers: the architecture that each shrinks, and how.
 TOYS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -32,6 +35,9 @@ TOYS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "toy-vit": ("vit_tiny_patch16_224", {"img_size": 64, "embed_dim": 32, "num_heads": 2, "depth": 4}),
 }
+_clip, _vit = TOYS.values()
+TOYS["deep-toy-clip"] = _clip[0], {**_clip[1], "vision_cfg": {**_clip[1]["vision_cfg"], "layers": 12}, "embed_dim": 48}
+TOYS["deep-toy-vit"] = _vit[0], {**_vit[1], "depth": 12}
 
 Identity = dict[str, str]  # a network's name, and a digest of its weights
 
@@ -40,19 +46,34 @@ Identity = dict[str, str]  # a network's name, and a digest of its weights
 class Frozen:
     """Everything frozen in a run."""
 
-    text: TextTower
+    text: TextTower | RecurrentText
     towers: Towers
-    identities: dict[str, Identity]
+    identities: dict[str, Identity]  # the text encoder's is `clip.text`, whatever its kind
+    to_store: dict[str, dict[str, Tensor]]  # in each checkpoint
 
 
-def load_frozen(config: Config) -> Frozen:
+def load_frozen(config: Config, text: TextTower | RecurrentText | None = None) -> Frozen:
     settings = config.used_towers
     networks = {name: load_network(tower.name) for name, tower in settings.items()}
-    text = text_tower(networks["clip"], settings["clip"].name)
+    text = text or load_text_encoder(config, networks.get("clip"))
     identities = {name: identity(network, settings[name].name) for name, network in networks.items()}
-    identities["clip.text"] = identity(text, settings["clip"].name)
-    towers = Towers({name: vision_tower(networks[name], tower, tower.layers) for name, tower in settings.items()})
-    return Frozen(text, towers, identities)
+    identities["clip.text"] = text_identity(text, config)
+    towers = {name: vision_tower(networks[name], t, t.layers if t.weight else None) for name, t in settings.items()}
+    to_store = {"text": packed(text)} if isinstance(text, RecurrentText) else {}
+    return Frozen(text, Towers(towers, pixels=bool(config.pixels)), identities, to_store)
+
+
+def load_text_encoder(config: Config, clip: Any = None) -> TextTower | RecurrentText:
+    if config.text:
+        return load_recurrent(config.text)
+    return text_tower(clip or load_network(config.text_name), config.text_name)
+
+
+def text_identity(text: TextTower | RecurrentText, config: Config) -> Identity:
+    known = identity(text, config.text_name)
+    if isinstance(text, RecurrentText):
+        known["sha256"] = hashlib.sha256(repr([known["sha256"], text.words]).encode()).hexdigest()
+    return known
 
 
 def check_name(name: str) -> None:
@@ -117,24 +138,35 @@ def text_tower(network: Any, name: str) -> TextTower:
         "text_cfg", {}
     ):
         raise TigerError(f"{name} cannot encode captions here. Name a CLIP with OpenAI's text architecture.")
-    return TextTower(network)
+    return TextTower(network, tokenize)
 
 
-def vision_tower(network: Any, settings: Network, layers: Sequence[int] = ()) -> VisionTower:
+def vision_tower(network: Any, settings: Network, layers: Sequence[int] | None = None) -> VisionTower | LastMapTower:
+    """It taps the blocks in `layers`, or its last map if that is empty, or nothing."""
     visual: Any = getattr(network, "visual", network)
     if not isinstance(visual, ClipTransformer | VisionTransformer):
-        raise TigerError(f"{settings.name} is not a plain vision transformer, which a tower has to be.")
+        if layers:
+            raise TigerError(
+                f"{settings.name} is not a plain vision transformer, so only its last map can be tapped. "
+                "Set its layers to [] and its adapter to single."
+            )
+        try:
+            return LastMapTower(visual, settings.size, tapped=layers is not None)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise TigerError(
+                f"{settings.name} gives no map at {settings.size} px ({error}). Change its size."
+            ) from None
     from_clip = isinstance(visual, ClipTransformer)
     embedder: Any = visual if from_clip else visual.patch_embed
-    patch = embedder.patch_size[0]
+    patch, depth = (
+        embedder.patch_size[0],
+        len(embedder.transformer.resblocks if from_clip else cast(Any, visual).blocks),
+    )
     if settings.size % patch:
         raise TigerError(f"{settings.name} has patches of {patch} px, so its size cannot be {settings.size}.")
-    tower = (ClipTower if from_clip else TimmTower)(visual, settings.size, layers)
-    if max(layers, default=0) > len(tower.blocks):
-        raise TigerError(
-            f"{settings.name} has blocks 1 to {len(tower.blocks)}, so its layers cannot be {list(layers)}."
-        )
-    return tower
+    if max(layers or [0]) > depth:
+        raise TigerError(f"{settings.name} has blocks 1 to {depth}, so its layers cannot be {list(layers or ())}.")
+    return (ClipTower if from_clip else TimmTower)(visual, settings.size, () if layers is None else layers or (depth,))
 
 
 def identity(network: nn.Module, name: str) -> Identity:

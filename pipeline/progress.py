@@ -13,7 +13,8 @@ LOG_SECONDS = 10
 
 
 class Progress:
-    def __init__(self, title: str, unit: str, total: int, done: int = 0) -> None:
+    def __init__(self, title: str, unit: str, total: int, done: int = 0, quiet: bool = False) -> None:
+        self.quiet = quiet
         self.title, self.unit, self.total, self.start = title, unit, total, done
         self.live, self.began, self.shown = sys.stderr.isatty(), time.monotonic(), -float(LOG_SECONDS)
 
@@ -27,7 +28,7 @@ class Progress:
     def show(self, done: int, rate: float | None = None, note: str = "") -> None:
         """`rate`, in units a second, gives the time left. By default it is the mean so far."""
         elapsed = time.monotonic() - self.began
-        if self.live or done == self.total or elapsed - self.shown >= LOG_SECONDS:
+        if not self.quiet and (self.live or done == self.total or elapsed - self.shown >= LOG_SECONDS):
             line = tqdm.format_meter(
                 done,
                 self.total,

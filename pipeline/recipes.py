@@ -2,7 +2,9 @@
 
 import io
 import posixpath
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,56 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from . import storage
-from .config import Config, flatten
+from .config import Config, Pixels, Text, flatten
 from .errors import TigerError
 
-RECIPES = {path.stem: str(path) for path in sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))}
+RECIPES, TABLES = (
+    {path.stem: str(path) for path in sorted(Path(__file__).parents[1].glob(f"{folder}/*.yaml"))}
+    for folder in ("configs", "configs/tables")
+)
+ROW_NAME = r"(?!shards$|cache$|mlflow$)\w[\w-]*"  # it names a folder beside those three
 
 Layer = tuple[str, dict[str, Any]]  # where some settings came from, and the settings
 
 
-def load_config(name: str, flags: Sequence[str] = ()) -> Config:
-    return _build(Config(), [*_read(name, seen=()), *_parse_flags(flags)])
+@dataclass(frozen=True)
+class Table:
+    """What `tiger sweep` runs: rows of changes to a base, or towers to search among."""
+
+    path: str
+    base: str
+    rows: dict[str, dict[str, Any]]
+    paper: dict[str, dict[str, float]]
+    towers: dict[str, dict[str, Any]]
+    weights: list[float]
+
+
+def load_config(name: str, flags: Sequence[str] = (), *changes: Layer) -> Config:
+    return _build(Config(), [*_read(name, seen=()), *changes, *_parse_flags(flags)])
+
+
+def read_table(name: str) -> Table:
+    if not storage.is_file(path := TABLES.get(name) or storage.resolve(name)):
+        raise TigerError(f"There is no table {name}. Name a YAML file, or one of: {', '.join(TABLES)}.")
+    tree = _yaml(storage.read_text(path), path)
+    try:
+        rows, towers = (
+            {str(key): {**(row or {})} for key, row in tree.get(part, {}).items()} for part in ("rows", "towers")
+        )
+        paper = {key: {m: float(score) for m, score in row.pop("paper", {}).items()} for key, row in rows.items()}
+        weights = [float(weight) for weight in tree.get("weights", ())]
+        if tree.keys() not in ({"base", "rows"}, {"base", "towers", "weights"}) or not (rows or (towers and weights)):
+            raise ValueError
+        if odd := [key for key in rows | towers if not re.fullmatch(ROW_NAME, key)]:
+            raise TigerError(f"{odd[0]!r} in {path} cannot name a row's folder. Use letters, digits, _ and -.")
+        return Table(path, _beside(path, tree["base"]), rows, paper, towers, weights)
+    except (AttributeError, TypeError, ValueError):
+        raise TigerError(f"{path} should have `base` and `rows`, or `base`, `weights` and `towers`.") from None
+
+
+def _beside(path: str, base: str) -> str:
+    shipped = base in RECIPES or (base.partition("/")[0] in TABLES and "." not in base)
+    return base if shipped or "://" in base else posixpath.join(posixpath.dirname(path), base)
 
 
 def with_flags(config: Config, flags: Sequence[str]) -> Config:
@@ -36,7 +78,7 @@ def _build(base: Config, changes: list[Layer]) -> Config:
         return Config.model_validate(tree)
     except ValidationError as error:
         # A misspelt key also leaves others missing; the spelling is the cause.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        fault = min(error.errors(), key=lambda f: (f["type"] != "extra_forbidden", "not_called" in f["type"]))
         raise TigerError(_explain(dict(fault), layers)) from None
 
 
@@ -48,6 +90,11 @@ def dump_config(config: Config) -> str:
 
 def _read(name: str, seen: tuple[str, ...]) -> list[Layer]:
     """A file's settings, after those of the files that its `base` leads to."""
+    if (shipped := name.partition("/"))[0] in TABLES and not storage.is_file(storage.resolve(name)):
+        table = read_table(shipped[0])
+        if shipped[2] not in table.rows:
+            raise TigerError(f"There is no config {name}. The rows of {shipped[0]} are: {', '.join(table.rows)}.")
+        return [*_read(table.base, seen), (name, table.rows[shipped[2]])]
     path = RECIPES.get(name) or storage.resolve(name)
     if path in seen:
         raise TigerError(f"{path} is its own base. Remove one `base` line.")
@@ -60,9 +107,7 @@ def _read(name: str, seen: tuple[str, ...]) -> list[Layer]:
         return [(path, settings)]
     if not isinstance(base := settings.pop("base"), str):
         raise TigerError(f"`base` in {path} should name a recipe or a file.")
-    if base not in RECIPES and "://" not in base:
-        base = posixpath.join(posixpath.dirname(path), base)
-    return [*_read(base, (*seen, path)), (path, settings)]
+    return [*_read(_beside(path, base), (*seen, path)), (path, settings)]
 
 
 def _yaml(text: str, origin: str) -> Any:
@@ -100,14 +145,28 @@ def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def all_keys() -> list[str]:
+    """With those of the sections that are off by default."""
+    sections: dict[str, Any] = {"text": Text, "pixels": Pixels}
+    optional = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
+    return [key for key in Config().flat() if key not in sections] + optional
+
+
 def _explain(fault: dict[str, Any], layers: list[Layer]) -> str:
     key = ".".join(part for part in fault["loc"] if isinstance(part, str) and part != "[key]")
     if fault["type"] == "missing":
-        return f"{key} is missing. A new tower needs `name` and `layers`; otherwise, check the tower's spelling."
+        hint = (
+            "A new tower needs a `name`; otherwise, check the tower's spelling."
+            if key.startswith("towers")
+            else "Set it."
+        )
+        return f"{key} is missing. {hint}"
+    if not key:
+        return f"The settings do not fit together: {fault['msg'].removeprefix('Value error, ')}."
     typed = [(origin, k) for origin, settings in layers for k in flatten(settings) if f"{k}.".startswith(f"{key}.")]
     origin, spelt = typed[-1] if typed else (layers[-1][0], key)
     if fault["type"] == "extra_forbidden":
-        known = list(Config().flat())
+        known = all_keys()
         if spelt in known:
             return f"In {origin}, write {spelt} as a key indented under its section, not with dots."
         close = [k for k in known if k.endswith(f".{spelt}")] or get_close_matches(spelt.lower(), known, n=1)

@@ -2,19 +2,22 @@
 
 import json
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from . import lease, storage
+from . import lease, storage, streams
 from .config import MAY_CHANGE, Config
 from .errors import Damaged, Stopped, TigerError
 from .recipes import dump_config
-from .train.checkpoint import MARKER, Checkpoint
+from .train.checkpoint import EXPORT_MARKER, MARKER, Checkpoint
+from .version import code_version
 
 FORMAT = 1
+SWEEP_MARKER = "tiger-sweep.json"
 
 
 class Run:
@@ -22,6 +25,7 @@ class Run:
         self.root = storage.resolve(root)
         self.marker = f"{self.root}/run.json"
         self.config_path = f"{self.root}/config.yaml"
+        self.cache = f"{self.root}/cache"
         self.metrics_path = f"{self.root}/metrics.jsonl"
 
     @classmethod
@@ -34,6 +38,14 @@ class Run:
     def facts(self) -> dict[str, Any]:
         """The run's `id`, and the `status` of its last job as MLflow names it."""
         return storage.read_versioned(self.marker, FORMAT)
+
+    def sweep(self) -> tuple[str, str] | None:
+        """The folder and the id of the sweep that it is a row of."""
+        above = self.root.rpartition("/")[0]
+        with suppress(PermissionError):
+            if above != "s3:/" and storage.is_file(marker := f"{above}/{SWEEP_MARKER}"):
+                return above, storage.read_versioned(marker, FORMAT)["id"]
+        return None
 
     def checkpoint_path(self, step: int) -> str:
         return f"{self.root}/checkpoints/{step:08d}"
@@ -96,6 +108,7 @@ class Run:
             self.check(config)
             # Until there is a checkpoint, any config may have the folder, as a new run.
             facts = self.facts() if self.latest() else {"format": FORMAT, "id": uuid.uuid4().hex}
+            facts["code"] = code_version()
             storage.write_json(self.marker, {**facts, "status": "RUNNING"})
             storage.write(self.config_path, dump_config(config).encode())
             self.ask_to_stop(False)
@@ -144,12 +157,33 @@ class LogFollower:
         return [json.loads(line) for line in lines]
 
 
+def is_model(path: str) -> bool:
+    """A run, a checkpoint, an export, or what may be one on the Hugging Face hub."""
+    if streams.is_web(path):
+        return False
+    root = "" if storage.hub_id(path) else storage.resolve(path)
+    if not root or any(storage.exists(f"{root}/{name}") for name in ("run.json", "checkpoints", "ema.safetensors")):
+        return True
+    return not (storage.exists(root) or re.search(r"[*?[{]", root))  # so that a wrong path is reported as a model's
+
+
 def find_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """The checkpoint that `model` names, or a run's newest."""
-    run = Run(os.fspath(model))
-    if storage.is_file(f"{run.root}/{MARKER}"):
-        return Checkpoint(run.root)
+    """The export or checkpoint that `model` names, or a run's newest."""
+    model = os.fspath(model)
+    run = Run(_download(name) if (name := storage.hub_id(model)) else model)
+    for marker in (MARKER, EXPORT_MARKER):
+        if storage.is_file(f"{run.root}/{marker}") and not storage.is_file(run.marker):
+            return Checkpoint(run.root, marker)
     if (step := run.latest_step()) is not None:
         return Checkpoint(run.checkpoint_path(step))
     what = "holds no complete checkpoint" if storage.exists(run.root) else "does not exist"
-    raise TigerError(f"{run.root} {what}. Name a run, or a folder in its checkpoints/.")
+    raise TigerError(f"{run.root} {what}. Name a run, a folder in its checkpoints/, or an export.")
+
+
+def _download(name: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, allow_patterns=[EXPORT_MARKER, "ema.safetensors", "text.safetensors"])
+    except Exception as error:  # the hub's client raises many kinds
+        raise TigerError(f"{name} does not exist here, and the Hugging Face hub did not give it: {error}") from None

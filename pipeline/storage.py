@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -37,6 +38,21 @@ def resolve(path: str | os.PathLike[str]) -> str:
     if not path or "://" in path:
         raise TigerError(f"{path!r} is neither a local path nor an s3:// one.")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def hub_id(model: str) -> str | None:
+    """`OWNER/NAME`, unless there is a folder OWNER here: a mistyped `runs/first` is not sent to the hub."""
+    match = re.fullmatch(r"(hf://)?((\w[\w.-]*)/\w[\w.-]*)", model)
+    return match[2] if match and (match[1] or not os.path.exists(match[3])) else None
+
+
+def resolve_model(model: str) -> str:
+    return f"hf://{name}" if (name := hub_id(model)) else resolve(model)
+
+
+def user_cache() -> str:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tiger-gan")
+    return os.path.abspath(os.environ.get("TIGER_CACHE") or usual)
 
 
 def filesystem(path: str) -> Any:
@@ -163,8 +179,11 @@ def read_json(path: str) -> Any:
 
 
 def read_versioned(path: str, newest: int) -> dict[str, Any]:
+    return versioned(read_json(path), path, newest)
+
+
+def versioned(record: Any, path: str, newest: int) -> dict[str, Any]:
     """One of our own JSON files, refused if a later release wrote it."""
-    record = read_json(path)
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise TigerError(f"{path} was not written by tiger-gan. Check the path.")
     if record["format"] > newest:

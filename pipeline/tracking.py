@@ -4,6 +4,9 @@ import hashlib
 import logging
 import os
 import tempfile
+import textwrap
+import time
+from collections import deque
 from contextlib import AbstractContextManager
 from functools import cached_property
 from importlib.metadata import version
@@ -15,9 +18,12 @@ from urllib.parse import quote
 from PIL import Image
 
 from . import storage
-from .config import METRICS, Config
+from .advice import RECENT, advice
+from .config import Config
 from .progress import repeating
+from .registry import model_name, register
 from .run import LogFollower, Run
+from .scores import Series, in_use, numbered
 
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -35,14 +41,14 @@ from mlflow.entities import Metric, Param, RunTag  # noqa: E402
 log = logging.getLogger(__name__)
 SYNC_SECONDS = 5
 LAST_SYNC_SECONDS = 120
+REGISTER_SECONDS = 3600  # between new best models while a job runs: each is a copy of the generator
 
 
-def embedded_folder(run: Run) -> Path:
+def embedded_folder(root: str) -> Path:
     """SQLite needs a local disk, so a run on S3 has its database in the user's cache."""
-    if storage.is_local(run.root):
-        return Path(run.root, "mlflow")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "tiger-gan" / "mlflow" / hashlib.sha256(run.root.encode()).hexdigest()[:16]
+    if storage.is_local(root):
+        return Path(root, "mlflow")
+    return Path(storage.user_cache(), "mlflow", hashlib.sha256(root.encode()).hexdigest()[:16])
 
 
 def _sqlite(path: Path) -> str:
@@ -53,8 +59,9 @@ class Mirror:
     def __init__(self, run: Run, config: Config) -> None:
         self.run, self.config = run, config
         named = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self.folder = None if named else embedded_folder(run)
-        self.uri = named or _sqlite(embedded_folder(run) / "mlflow.db")
+        self.sweep = run.sweep()  # whose runs share one store
+        store = embedded_folder(self.sweep[0] if self.sweep else run.root)
+        self.folder, self.uri = None if named else store, named or _sqlite(store / "mlflow.db")
         self.behind = False
         self._sent: _Sent | None = None
 
@@ -65,26 +72,24 @@ class Mirror:
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:  # MLflow cannot open a half-made database
                 MlflowClient(_sqlite(Path(scratch, "mlflow.db")))
                 os.replace(Path(scratch, "mlflow.db"), self.folder / "mlflow.db")
-        return MlflowClient(self.uri)
+        return MlflowClient(self.uri, self.uri)
 
     def sync(self) -> Any:
         """Sends what MLflow lacks, and returns its run's `info`."""
         # After a failure, ask MLflow again what it has.
         sent, self._sent = self._sent or self._attach(), None
         status = self.run.facts()["status"]
-        records = sent.follower.new_records()
+        sent.recent.extend(records := sent.follower.new_records())
         self._send(
             sent, [p for r in records for p in _points(r, r["step"], r["time"]) if p.key not in ("step", "time")]
         )
         self._send_scores(sent)
-        if (notes := self.run.numbers("notes")[-20:]) != sent.notes:
-            text = "\n\n".join(f"    {self.run.read_note(number)}" for number in notes)  # indented, so not Markdown
-            self.client.set_tag(sent.info.run_id, "mlflow.note.content", text[:5000])
-            sent.notes = notes
+        self._describe(sent, status)
         for step in self.run.numbers("samples"):
             if step > sent.grid:
                 grid = Image.open(BytesIO(storage.read(self.run.grid_path(step))))
                 self.client.log_image(sent.info.run_id, grid, key="samples", step=step, synchronous=True)
+                self.client.log_image(sent.info.run_id, grid, f"grids/{step:08d}.png")
                 self.client.log_image(sent.info.run_id, grid, "samples.png")  # the newest, where it is easy to find
                 self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
                 sent.grid = step
@@ -94,6 +99,7 @@ class Mirror:
             else:
                 self.client.set_terminated(sent.info.run_id, status)
             sent.status = status
+        self._register_best(sent, status)
         self._sent = sent
         return sent.info
 
@@ -115,14 +121,55 @@ class Mirror:
             sent.points.update((point.key, point.step) for point in points)
 
     def _send_scores(self, sent: "_Sent") -> None:
-        for series in self.run.numbers("scores"):
-            prefix = "eval" if series == 1 else f"eval{series}"
-            for step in self.run.numbers(f"scores/{series}"):
-                if not any((f"{prefix}/{name}", step) in sent.points for name in METRICS):
-                    result = storage.read_json(self.run.score_path(series, step))
+        for number in self.run.numbers("scores"):
+            known, prefix = sent.series.get(number), numbered("eval", number)
+            if (series := Series.read(self.run, number, known.results if known else None)).results:
+                sent.series[number] = series
+            for step, result in series.results.items():
+                scores = {f"{prefix}/{name}": value for name, value in result["scores"].items()}
+                if any((key, step) not in sent.points for key in scores):
                     self.client.log_dict(sent.info.run_id, result, f"{prefix}/{step:08d}.json")
-                    scores = {f"{prefix}/{name}": value for name, value in result["scores"].items()}
                     self._send(sent, _points(scores, step, result["time"]))
+
+    def _describe(self, sent: "_Sent", status: str) -> None:
+        """The run's description, in Markdown. What is indented, such as a note or a path, stays plain text."""
+        series = in_use(list(sent.series.values()))
+        lines = [
+            text.replace("\n", "\n\n    ") for text in advice(self.run, self.config, status, list(sent.recent), series)
+        ]
+        if series and (alias := numbered("best", series.number)) in sent.registered:
+            lines.append(
+                f'`mlflow.pyfunc.load_model("models:/{model_name(self.run)}@{alias}").predict(["a red bird"])`'
+            )
+        lines.append(
+            "Curves are under **Model metrics**, and the grid of each checkpoint under **Artifacts**, in `grids`."
+        )
+        for number in self.run.numbers("notes")[-10:]:
+            sent.notes[number] = sent.notes.get(number) or textwrap.indent(self.run.read_note(number), "    ")
+        tags = {"mlflow.note.content": "\n\n".join([*lines, *list(sent.notes.values())[:-11:-1]])[:5000]}
+        if "tiger.data_fingerprint" not in sent.tags and (latest := self.run.latest()):
+            tags["tiger.data_fingerprint"] = latest.record["data"]["fingerprint"]
+        tags |= {f"tiger.code_{key}": value for key, value in self.run.facts().get("code", {}).items()}
+        if changed := [RunTag(key, value) for key, value in tags.items() if sent.tags.get(key) != value]:
+            self.client.log_batch(sent.info.run_id, tags=changed)
+            sent.tags |= tags
+
+    def _register_best(self, sent: "_Sent", status: str) -> None:
+        if status == "RUNNING" and time.monotonic() < sent.next_registration:
+            return
+        for series in sent.series.values():
+            alias, step = numbered("best", series.number), series.best
+            if sent.registered.get(alias) != step and self.run.has_checkpoint(step):
+                register(
+                    self.client,
+                    sent.info,
+                    self.run,
+                    step,
+                    alias,
+                    f"Step {step}: {series.metric} {series.value(step):.4g}",
+                )
+                sent.registered[alias], sent.next_registration = step, time.monotonic() + REGISTER_SECONDS
+                self._describe(sent, status)
 
     def _attach(self) -> "_Sent":
         """Finds this run's MLflow run, or makes it."""
@@ -134,15 +181,11 @@ class Mirror:
             experiment_id = client.create_experiment(
                 name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
             )
-        tags = {
-            "tiger.id": self.run.facts()["id"],
-            "tiger.folder": self.run.root,
-            "tiger.version": version("tiger-gan"),
-        }
-        found = client.search_runs([experiment_id], f"tags.`tiger.id` = '{tags['tiger.id']}'")
-        tracked = (
-            found[0] if found else client.create_run(experiment_id, tags=tags, run_name=os.path.basename(self.run.root))
-        )
+        tags = {}
+        if self.sweep:
+            tags["mlflow.parentRunId"] = self._find_or_make(experiment_id, *self.sweep, {}).info.run_id
+            client.set_terminated(tags["mlflow.parentRunId"])  # it only groups the others
+        tracked = self._find_or_make(experiment_id, self.run.root, self.run.facts()["id"], tags)
         # A parameter cannot be changed, so a value that changed on resuming becomes a tag.
         values, had = {key: str(value)[:6000] for key, value in self.config.flat().items()}, tracked.data.params
         values.pop("tracking.uri")  # it may hold a password
@@ -155,6 +198,12 @@ class Mirror:
         histories = (client.get_metric_history(tracked.info.run_id, key) for key in tracked.data.metrics)
         return _Sent(tracked, {(p.key, p.step) for history in histories for p in history}, LogFollower(self.run))
 
+    def _find_or_make(self, experiment_id: str, folder: str, id: str, tags: dict[str, str]) -> Any:
+        if found := self.client.search_runs([experiment_id], f"tags.`tiger.id` = '{id}'"):
+            return found[0]
+        tags = {**tags, "tiger.id": id, "tiger.folder": folder, "tiger.version": version("tiger-gan")}
+        return self.client.create_run(experiment_id, tags=tags, run_name=os.path.basename(folder))
+
 
 class _Sent:
     """What MLflow has."""
@@ -162,7 +211,12 @@ class _Sent:
     def __init__(self, tracked: Any, points: set[tuple[str, int]], follower: LogFollower) -> None:
         self.info, self.status, self.points, self.follower = tracked.info, tracked.info.status, points, follower
         self.grid = int(tracked.data.tags.get("tiger.sent_grid", -1))
-        self.notes: list[int] = []
+        self.tags: dict[str, str] = dict(tracked.data.tags)
+        self.notes: dict[int, str] = {}
+        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
+        self.series: dict[int, Series] = {}
+        self.registered: dict[str, int] = {}  # the step under each alias
+        self.next_registration = time.monotonic() + REGISTER_SECONDS
 
 
 def _points(values: dict[str, float], step: int, seconds: float) -> list[Metric]:

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from functools import partial
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):  # a test must never reach the user's own servers
     os.environ.pop(name, None)
+os.environ["TIGER_CACHE"] = (CACHE := tempfile.TemporaryDirectory(prefix="tiger-test-")).name
+torch.set_num_threads(1)  # tests run side by side, and threads that spin for a busy core are ten times slower
+os.environ["OMP_NUM_THREADS"] = "1"
 if not os.environ.get("TIGER_TEST_GPU"):  # the pipeline's tests hold runs to be equal bit for bit, as on a CPU
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not torch.cuda.is_available():

@@ -7,6 +7,7 @@ import sys
 import tarfile
 import time
 from collections import Counter
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ from tiger_gan.pipeline.train.networks import build_discriminator, build_generat
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 SHORT = ("--config", "tiny", "--train.steps", "6", "--checkpoint.every", "3")
+DFGAN = ("--model.global_fusion=[]", "--model.tanh=true", "--towers.clip.weight=0", "--towers.dino=null")
+DFGAN += ("--pixels.width=3", "--train.clip_weight=0")
 
 
 def picture(number, size=(96, 72)):
@@ -163,3 +166,9 @@ def parquet_of(columns, **options):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), file, **options)
     return file.getvalue()
+
+
+def evaluate(*arguments):
+    with redirect_stdout(io.StringIO()) as out:
+        tiger("eval", *arguments)
+    return json.loads(out.getvalue())

@@ -21,10 +21,13 @@ def generate(generator, noise, sentence):
             for affine in deep.affines:
                 h = lrelu(h * affine.scale(condition)[..., None, None] + affine.shift(condition)[..., None, None])
             h = conv(deep.conv, h, padding=1)
-        wide = conv(block.fusion.local, h, padding=1, groups=h.shape[1])
-        wide = conv(block.fusion.dilated, wide, padding=6, dilation=3, groups=h.shape[1])
-        x = block.shortcut(x) + h + conv(block.fusion.mix, wide)
-    return conv(generator.to_rgb, lrelu(x), padding=1)
+        wide, groups = h, h.shape[1]
+        shapes = {"local": {"padding": 1, "groups": groups}, "dilated": {"padding": 6, "dilation": 3, "groups": groups}}
+        for name, layer in block.fusion.named_children():
+            wide = conv(layer, wide, **shapes.get(name, {}))
+        x = block.shortcut(x) + (h + wide if len(block.fusion) else h)
+    x = conv(generator.to_rgb, lrelu(x), padding=1)
+    return x.tanh() if generator.tanh else x
 
 
 def residual(block, x):

@@ -7,7 +7,8 @@ from mlflow import MlflowClient
 
 def only_run(where):
     """`where` is a server's address, or a run's folder."""
-    client = MlflowClient(where if isinstance(where, str) else f"sqlite:///{quote(str(where))}/mlflow/mlflow.db")
+    uri = where if isinstance(where, str) else f"sqlite:///{quote(str(where))}/mlflow/mlflow.db"
+    client = MlflowClient(uri, uri)
     (run,) = client.search_runs([client.get_experiment_by_name("tiger-gan").experiment_id])
     return client, run
 

@@ -1,7 +1,7 @@
 """Turns shards into one rank's share of each step, in the background."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -19,6 +19,7 @@ from .order import Order
 from .shards import Sample, Shards
 
 T = TypeVar("T")
+Tokenize = Callable[[Sequence[str]], Tensor]
 STREAMS_AT_ONCE = 4
 PICTURES_AHEAD = 256  # decoded; or one batch, if that is more
 
@@ -37,7 +38,13 @@ class Batch(NamedTuple):
 
 
 def batches(
-    shards: Shards, config: Config, start: int, rank: int = 0, world_size: int = 1, device: torch.device | None = None
+    shards: Shards,
+    config: Config,
+    start: int,
+    rank: int = 0,
+    world_size: int = 1,
+    device: torch.device | None = None,
+    tokenize: Tokenize = tokenize,
 ) -> Iterator[Batch]:
     """From step `start`, counted from 0, without end."""
     train = config.train
@@ -58,7 +65,9 @@ def batches(
 
     def decoded() -> Iterator[Batch]:
         for step, groups in enumerate(_by_step(_ahead(pieces(), 1), -(-share // STREAMS_AT_ONCE)), start):
-            batch = _assemble(groups, [generator(config.seed, Purpose.GROUP, step, s) for s in streams], config)
+            batch = _assemble(
+                groups, [generator(config.seed, Purpose.GROUP, step, s) for s in streams], config, tokenize
+            )
             if device and device.type == "cuda":
                 with torch.cuda.device(device):  # this thread's own would be GPU 0, on every rank
                     batch = Batch(*(tensor.pin_memory() for tensor in batch))
@@ -78,7 +87,9 @@ def _by_step(pieces: Iterator[deque[list[T]]], count: int) -> Iterator[list[T]]:
         window = following
 
 
-def _assemble(groups: list[list[Sample]], chances: list[np.random.Generator], config: Config) -> Batch:
+def _assemble(
+    groups: list[list[Sample]], chances: list[np.random.Generator], config: Config, tokenize: Tokenize
+) -> Batch:
     train, size = config.train, config.model.size
     samples = [sample for group in groups for sample in group]
     draws = np.concatenate([chance.random((train.group_size, 9)) for chance in chances])

@@ -1,22 +1,90 @@
-"""Scores from features."""
+"""Scores from features, one row a picture."""
 
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+BLOCK = 2048  # rows at a time, where all pairs would not fit in memory
+NEIGHBOURS = 3
+CANDIDATES = 100
 
-def frechet_distance(a: Tensor, b: Tensor) -> float:
-    """Between Gaussians fitted to two sets of rows. Real, and right, on rank-deficient covariances too."""
-    a, b = a.double(), b.double()
-    x, y = _covariance_root(a), _covariance_root(b)
+
+@dataclass(frozen=True)
+class Gaussian:
+    mean: Tensor
+    root: Tensor  # the covariance is root' root
+
+    @classmethod
+    def fit(cls, rows: Tensor) -> Self:
+        mean = rows.mean(0, dtype=torch.float64)
+        blocks = ((block - mean) / (len(rows) - 1) ** 0.5 for block in rows.split(BLOCK))
+        if len(rows) <= rows.shape[1]:
+            return cls(mean, torch.cat(list(blocks)))
+        return cls.of_moments(mean, sum(block.T @ block for block in blocks))  # type: ignore[arg-type]
+
+    @classmethod
+    def of_moments(cls, mean: Tensor, covariance: Tensor) -> Self:
+        values, vectors = torch.linalg.eigh(covariance.double())
+        real = values > values[-1] * len(values) * torch.finfo(torch.float64).eps  # the root would magnify rounding
+        return cls(mean.double(), (vectors[:, real] * values[real].sqrt()).T)
+
+
+def frechet_distance(a: Gaussian, b: Gaussian) -> float:
+    """Real, and right, on rank-deficient covariances too."""
     # With covariances X'X and Y'Y, the trace of their product's root is the sum of the singular values of XY'.
-    shared = torch.linalg.svdvals(x @ y.T).sum()
-    return max(0.0, float((a.mean(0) - b.mean(0)).square().sum() + x.square().sum() + y.square().sum() - 2 * shared))
+    shared = torch.linalg.svdvals(a.root @ b.root.T).sum()
+    spread = a.root.square().sum() + b.root.square().sum()
+    return max(0.0, float((a.mean - b.mean).square().sum() + spread - 2 * shared))
 
 
-def _covariance_root(rows: Tensor) -> Tensor:
-    return torch.linalg.qr((rows - rows.mean(0)) / (len(rows) - 1) ** 0.5, mode="r").R
+def kernel_distance(real: Tensor, drawn: Tensor, chance: np.random.Generator, subsets: int = 100) -> float:
+    """KID: the unbiased squared MMD under a cubic kernel, averaged over subsets of up to 1,000 of each side."""
+    size, total = min(len(real), len(drawn), 1000), 0.0
+
+    def kernel(a: Tensor, b: Tensor) -> Tensor:
+        return (a @ b.T / a.shape[1] + 1) ** 3
+
+    for _ in range(subsets := 1 if len(real) == len(drawn) == size else subsets):
+        x, y = (rows[chance.choice(len(rows), size, replace=False)].double() for rows in (drawn, real))
+        within = kernel(x, x) + kernel(y, y)
+        total += float((within.sum() - within.trace()) / (size * (size - 1)) - 2 * kernel(x, y).mean())
+    return total / subsets
 
 
-def clip_score(pictures: Tensor, sentences: Tensor) -> float:
-    """The mean cosine between each picture and its caption, which the paper calls R-precision."""
-    return float(torch.cosine_similarity(pictures.double(), sentences.double()).mean())
+def inception_score(logits: Tensor, splits: int = 10) -> float:
+    """exp(KL(p(class | picture) || p(class))), averaged over splits of at least two pictures."""
+    scores = []
+    for part in logits.tensor_split(min(splits, len(logits) // 2)):
+        chances = part.double().softmax(1)
+        scores.append((torch.special.entr(chances.mean(0)).sum() - torch.special.entr(chances).sum(1).mean()).exp())
+    return float(torch.stack(scores).mean())
+
+
+def coverage(centres: Tensor, points: Tensor) -> float:
+    """The share of `points` that lie within some centre's distance to its third neighbour (Kynkäänniemi et al.).
+
+    With real centres it is precision, and with generated ones recall.
+    """
+    mean = centres.mean(0)  # far from the origin, fp32 would lose the distances
+    centres, points = centres - mean, points - mean
+    nearest = (torch.cdist(block, centres).topk(NEIGHBOURS + 1, largest=False).values for block in centres.split(BLOCK))
+    radii = torch.cat([distances[:, -1] for distances in nearest])  # the nearest is the centre itself
+    return sum(int((torch.cdist(block, centres) < radii).any(1).sum()) for block in points.split(BLOCK)) / len(points)
+
+
+def mean_cosine(a: Tensor, b: Tensor) -> float:
+    return float(torch.cosine_similarity(a.double(), b.double()).mean())
+
+
+def r_precision(pictures: Tensor, sentences: Tensor, rivals: np.ndarray) -> float:
+    """The share of pictures that are closer to their own sentence than to all their `rivals`, which are row numbers."""
+    sentences, hits = F.normalize(sentences), 0
+    candidates = torch.from_numpy(np.c_[np.arange(len(rivals)), rivals]).to(sentences.device)
+    for block, numbers in zip(pictures.split(256), candidates.split(256), strict=True):
+        cosines = (sentences[numbers] * block[:, None]).sum(2)
+        hits += int((cosines[:, 0] > cosines[:, 1:].amax(1)).sum())
+    return hits / len(pictures)

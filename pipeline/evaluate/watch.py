@@ -1,27 +1,31 @@
 """Follows a run, and scores its checkpoints as they appear."""
 
+import logging
+import threading
 import time
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import count
+from contextlib import contextmanager
 from typing import Any
 
 from .. import storage
-from ..config import Config
-from ..data.sources.rows import Source
 from ..errors import Damaged
 from ..run import Run
+from ..scores import series_for
 from ..train.checkpoint import Checkpoint
 from .scorer import Scorer
 
+log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 
-def watch(scorer: Scorer, run: Run, last_step: int) -> Iterator[dict[str, Any]]:
-    """Scores the newest checkpoint first, and ends when training has ended and all are scored."""
-    series = _series(run, scorer.protocol)
+def watch(scorer: Scorer, run: Run, last_step: int, stop: threading.Event | None = None) -> Iterator[dict[str, Any]]:
+    """Scores the newest checkpoint first, and ends when training has ended and all are scored.
+
+    With `stop` it runs beside training, and leaves the progress bar to that.
+    """
+    series = series_for(run, scorer.protocol)
     damaged: set[int] = set()
-    while True:
+    while not (stop and stop.is_set()):
         ended = run.has_checkpoint(last_step) or run.facts()["status"] in ("FINISHED", "FAILED")
         scored = damaged.union(run.numbers(f"scores/{series}"))
         if waiting := [step for step in run.numbers("checkpoints") if step not in scored and run.has_checkpoint(step)]:
@@ -30,7 +34,7 @@ def watch(scorer: Scorer, run: Run, last_step: int) -> Iterator[dict[str, Any]]:
             try:
                 if not run.has_checkpoint(step):
                     continue
-                result = scorer.score(Checkpoint(run.checkpoint_path(step)))
+                result = scorer.score(Checkpoint(run.checkpoint_path(step)), quiet=stop is not None)
                 storage.write_json(run.score_path(series, step), {**result, "time": time.time()})
             except Damaged as error:
                 run.note(f"Step {step} is not scored: {error}")
@@ -45,48 +49,27 @@ def watch(scorer: Scorer, run: Run, last_step: int) -> Iterator[dict[str, Any]]:
             time.sleep(POLL_SECONDS)
 
 
-def _series(run: Run, protocol: dict[str, Any]) -> int:
-    """Each protocol has a numbered folder, and its own curves."""
-    for series in count(1):
-        path = f"{run.root}/scores/{series}/protocol.json"
-        if not storage.is_file(path):
-            storage.write_json(path, protocol)
-        if storage.read_json(path) == protocol:
-            break
-    return series
+@contextmanager
+def watching(scorer: Scorer, run: Run, last_step: int) -> Iterator[None]:
+    """Scores on a thread during the block, which never waits for it. If the block ends well, it waits for the rest."""
+    failed, faults = threading.Event(), []
 
+    def follow() -> None:
+        try:
+            for _ in watch(scorer, run, last_step, failed):
+                pass
+        except Exception as error:
+            faults.append(error)
+            if not failed.is_set():
+                run.note(f"Scoring has stopped, and training goes on: {error}")
 
-class Evaluator:
-    """The Ray actor. One that is restarted loads its networks again, and goes on from what is in the run."""
-
-    def __init__(self, config: Config, source: Source, run: Run) -> None:
-        self.config, self.source, self.run = config, source, run
-
-    @cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(self.config, self.source)
-
-    def prepare(self) -> None:
-        """Raises now what would otherwise be raised after training has begun."""
-        self.scorer.protocol  # noqa: B018
-
-    def follow(self) -> int:
-        """Returns the number of the series that holds the scores."""
-        for _ in watch(self.scorer, self.run, self.config.train.steps):
-            pass
-        return _series(self.run, self.scorer.protocol)
-
-
-def start_evaluator(ray: Any, config: Config, source: Source, run: Run) -> Any:
-    """Without `eval.gpus` it reserves nothing and shares a trainer's device: the trainers may hold all there is."""
-    options: dict[str, Any] = {
-        "num_cpus": 0,
-        "num_gpus": config.eval.gpus,
-        "max_restarts": 100,
-        "max_task_retries": 100,
-    }
-    with_gpus = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
-    if with_gpus and not config.eval.gpus:
-        options["label_selector"] = {"ray.io/node-id": f"in({','.join(with_gpus)})"}
-        options["runtime_env"] = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
-    return ray.remote(**options)(Evaluator).remote(config, source, run)
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+        log.info("Training is done. Waiting for the last scores.")
+        thread.join()
+    finally:
+        failed.set()
+    if faults:
+        raise faults[0]

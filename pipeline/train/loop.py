@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
@@ -9,13 +10,16 @@ from .. import cluster
 from ..config import Config
 from ..data.loader import batches
 from ..data.shards import Shards
+from ..drawing import load_text
 from ..errors import TigerError
-from ..pretrained import check_identity, load_frozen
+from ..pretrained import Frozen, check_identity, load_frozen
 from ..run import Run
 from .backends.learner import Tensors
+from .checkpoint import Checkpoint
 from .guard import Guard
 from .ranks import Ranks
 from .recorder import Recorder
+from .starting import check_start, first_state
 from .step import Gan
 
 STREAK = 10  # skipped steps in a row that end a run
@@ -25,15 +29,14 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
     """Trains from the run's newest checkpoint to `train.steps`, or until it is asked to stop, and saves."""
     cluster.check_shared(run.marker)
     with Guard(run, ranks, config.parallel.timeout) as guard:
-        with ranks.one_per_node_first():
-            frozen = load_frozen(config)
         # Rank 0 chooses: on a network disk, the others may not yet see what it sees.
         latest = ranks.gather(run.latest() if ranks.rank == 0 else None)[0]
-        for name, recorded in latest.record["towers"].items() if latest else ():
-            check_identity(frozen.identities[name], recorded)
+        with ranks.one_per_node_first():
+            frozen, state = _frozen_and_state(config, latest)
         start, steps = latest.step if latest else 0, config.train.steps
-        gan = Gan(config, frozen, ranks, latest.state() if latest else None)
-        loader = batches(shards, config, start, ranks.rank, ranks.size, ranks.device)
+        gan = Gan(config, frozen, ranks, state)
+        del state
+        loader = batches(shards, config, start, ranks.rank, ranks.size, ranks.device, frozen.text.tokenize)
 
         log = latest.log() if latest and ranks.rank == 0 else b""
         with Recorder(run, config, shards, frozen, prompts, log, ranks) as recorder:
@@ -57,6 +60,19 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
                 if ending:
                     break
         ranks.any()  # a launcher ends all the ranks when one exits, so none leaves before the checkpoint is whole
+
+
+def _frozen_and_state(config: Config, latest: Checkpoint | None) -> tuple[Frozen, dict[str, Tensors] | None]:
+    """What the run goes on from, or what it is fine-tuned from. Towers that those weights knew must be the same."""
+    start = latest or (check_start(config) if config.train.start_from else None)
+    if not start:
+        return load_frozen(config), None
+    frozen = load_frozen(config, load_text(start) if "text" in start.record["sha256"] else None)
+    state = latest.state() if latest else first_state(start, config)
+    for name, recorded in start.record["towers"].items():
+        if name == "clip.text" or "heads" in state:
+            check_identity(frozen.identities[name], recorded)
+    return frozen, state
 
 
 def _check_streak(streak: int, step: int, limit: int) -> None:
@@ -87,6 +103,14 @@ class Meter:
         self.names, self.streak = [*metrics, "taken"], (self.streak + 1) * ~taken
         self.steps += 1
 
+    def _gpu_use(self) -> dict[str, float]:
+        if (device := self.ranks.device).type != "cuda":
+            return {}
+        use = {"gpu/peak_gigabytes": torch.cuda.max_memory_allocated(device) / 1e9}
+        with suppress(Exception):  # the driver does not tell it everywhere, as under MIG
+            use["gpu/busy"] = torch.cuda.utilization(device) / 100
+        return use
+
     def read(self, step: int) -> dict[str, float]:
         sums = dict(zip(self.names, self.ranks.mean(self.total), strict=True))
         taken, seconds = round(sums.pop("taken")), time.perf_counter() - self.began
@@ -97,6 +121,7 @@ class Meter:
             "skipped_steps": self.steps - taken,
             "speed/pictures_per_second": self.steps * self.batch_size / seconds,
             "speed/data_wait": self.waited / seconds,
+            **self._gpu_use(),
         }
         self._restart()
         return record

@@ -1,23 +1,33 @@
 """Builds the trained networks from a config."""
 
-from ...models.discriminator import AdapterA, AdapterB, Assessor, Discriminator, SubDiscriminator
+from typing import Any
+
+from ...models.discriminator import AdapterA, AdapterB, Assessor, Discriminator, SingleAdapter, SubDiscriminator
 from ...models.generator import Generator
+from ...models.pixels import PixelAdapter, PixelAssessor
 from ..config import Config
 from ..pretrained import Frozen
 
+ADAPTERS: dict[str, Any] = {"A": AdapterA, "B": AdapterB, "single": SingleAdapter}
+
 
 def build_generator(config: Config, sentence_dim: int, bf16: bool = False) -> Generator:
-    return Generator(config.model.size, config.model.width, config.model.noise_dim, sentence_dim, bf16)
+    return Generator(**config.model.model_dump(), sentence_dim=sentence_dim, bf16=bf16)
 
 
 def build_discriminator(config: Config, frozen: Frozen, bf16: bool = False) -> Discriminator:
-    heads, shape = {}, config.heads
+    heads, shape, sentence_dim = {}, config.heads, frozen.text.dim
     for name, settings in config.used_towers.items():
-        tower = frozen.towers.tower(name)
-        kind = AdapterA if settings.adapter == "A" else AdapterB
-        adapter = kind(len(tower.layers), tower.grid, tower.width, shape.width, shape.kernel)
-        assessor = Assessor(
-            adapter.grid, shape.width, frozen.text.dim, shape.assessor_width, shape.assessor_kernel, shape.projection
+        if settings.weight:
+            tower = frozen.towers.tower(name)
+            adapter = ADAPTERS[settings.adapter](len(tower.layers), tower.grid, tower.width, shape.width, shape.kernel)
+            assessor = Assessor(
+                adapter.grid, shape.width, sentence_dim, shape.assessor_width, shape.assessor_kernel, shape.projection
+            )
+            heads[name] = SubDiscriminator(adapter, assessor, settings.weight)
+    if pixels := config.pixels:
+        ways = PixelAssessor(pixels.width, sentence_dim), PixelAssessor(pixels.width, 0) if pixels.two_way else None
+        heads["pixels"] = SubDiscriminator(
+            PixelAdapter(config.model.size, pixels.width), ways[0], pixels.weight, ways[1]
         )
-        heads[name] = SubDiscriminator(adapter, assessor, settings.weight)
     return Discriminator(heads, bf16)

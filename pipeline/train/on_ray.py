@@ -42,8 +42,6 @@ def place(config: Config, gpu: bool | None = None) -> Placement:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
     gpu = any(gpus) if gpu is None else gpu
-    if config.eval.gpus > sum(gpus):
-        raise TigerError("eval.gpus is 1, and the cluster has no GPU. Set it to 0.")
     room = sum(map(min, cpus, gpus)) - config.eval.gpus if gpu else sum(cpus)
     most = config.parallel.workers or (config.train.groups if gpu else config.parallel.min_workers or 1)
     least = config.parallel.min_workers or config.parallel.workers or 1

@@ -36,6 +36,7 @@ class Recorder:
             "towers": frozen.identities,
             "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.samples},
         }
+        self.extras = frozen.to_store
         self._pool = ThreadPoolExecutor(1, "tiger-recorder")
         self._pending: deque[Future[None]] = deque()
         self._log = log
@@ -65,7 +66,9 @@ class Recorder:
         png = io.BytesIO()
         captioned_grid(self.prompts, pictures).save(png, "PNG")
         storage.write(self.run.grid_path(step), png.getvalue())
-        save_checkpoint(self.run.checkpoint_path(step), state, self._log, {"step": step, **self.record})
+        save_checkpoint(
+            self.run.checkpoint_path(step), {**state, **self.extras}, self._log, {"step": step, **self.record}
+        )
         if step and np.std(pictures, axis=0, dtype=np.float32).mean() < COLLAPSED:
             self.run.note(
                 f"The generator has collapsed: at step {step} it draws one picture for all captions and noise."

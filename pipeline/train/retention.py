@@ -3,6 +3,7 @@
 from .. import storage
 from ..errors import Damaged
 from ..run import Run
+from ..scores import all_series
 from .checkpoint import MARKER, Checkpoint
 
 
@@ -29,15 +30,7 @@ def prune(run: Run, keep: int | None) -> None:
 
 def _needed(run: Run) -> set[int]:
     steps = set(run.numbers("scoring"))  # before the scores, since a claim goes only after its score has come
-    for series in run.numbers("scores"):
-        scores = {
-            step: storage.read_json(run.score_path(series, step))["scores"] for step in run.numbers(f"scores/{series}")
-        }
-        if scores:
-            steps.add(
-                min(scores, key=lambda step: (scores[step].get("fd_dinov2", 0), -scores[step].get("clip_score", 0)))
-            )
-    return steps
+    return steps | {series.best for series in all_series(run)}
 
 
 def set_aside_damaged(run: Run) -> None:

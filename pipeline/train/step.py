@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models.losses import clip_cosine, generator_loss
+from ...models.losses import clip_cosine, generator_loss, mutual_information
 from ...models.towers import Features
 from ..config import Config
 from ..data.loader import Batch
@@ -30,9 +30,11 @@ class Gan:
             discriminator = build_discriminator(config, frozen, bf16)
         if state:
             generator.load_state_dict(state["generator"])
+        if state and "heads" in state:
             discriminator.load_state_dict(state["heads"])
         self.text = frozen.text.to(ranks.device, torch.bfloat16 if bf16 else None)
         self.towers = frozen.towers.to(ranks.device, torch.bfloat16 if bf16 else None)
+        self.text_is_clip = not config.text
         self.score: Any = discriminator.score
         if on_gpu:
             torch.backends.cudnn.benchmark = True
@@ -90,20 +92,26 @@ class Gan:
         with self.d.frozen():
             for i, (part, sentence) in enumerate(zip(micro, sentences, strict=True), start=1):
                 fake, embedding = drawn if passes == 1 else self._draw(part, sentence, last=i == passes, to_learn=True)
-                cosine = clip_cosine(embedding, sentence)
-                loss = generator_loss(self.score(fake, sentence), cosine, self.train.clip_weight)
+                agreement = sentence.new_zeros(())
+                if embedding is not None:
+                    agreement = clip_cosine(embedding, sentence)
+                    metrics["loss/clip_cosine"] += agreement.detach() / passes
+                    if self.train.semantic_loss == "infonce":
+                        agreement = mutual_information(
+                            embedding, sentence, self.train.group_size, self.train.temperature
+                        )
+                loss = generator_loss(self.score(fake, sentence), agreement, self.train.clip_weight)
                 self.g.backward(loss * share, last=i == passes)
                 metrics["loss/g"] += loss.detach() / passes
-                metrics["loss/clip_cosine"] += cosine.detach() / passes
         metrics["grad_norm/g"] = self.g.step()
         self._average(step, taken=metrics["grad_norm/g"].isfinite())
         return dict(metrics)
 
-    def _draw(self, batch: Batch, sentence: Tensor, last: bool, to_learn: bool) -> tuple[Features, Tensor]:
+    def _draw(self, batch: Batch, sentence: Tensor, last: bool, to_learn: bool) -> tuple[Features, Tensor | None]:
         """Generated pictures as the towers see them. Only `to_learn` brings a graph and CLIP's embedding."""
         with torch.set_grad_enabled(to_learn):
             pictures = self.g.forward(batch.noise, sentence, last=last)
-            return self.towers(pictures, self._crops(batch.fake_crops), to_learn)
+            return self.towers(pictures, self._crops(batch.fake_crops), to_learn and self.text_is_clip)
 
     def _crops(self, crops: Tensor) -> Tensor | None:
         return crops if self.train.crop < 1 else None

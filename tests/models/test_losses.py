@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tiger_gan.models.losses import clip_cosine, generator_loss, gradient_penalty, hinge
+from tiger_gan.models.losses import clip_cosine, generator_loss, gradient_penalty, hinge, mutual_information
 
 
 def test_hinge_halves_the_fake_and_mismatched_terms():
@@ -23,3 +23,13 @@ def test_generator_loss_falls_as_picture_and_text_agree():
     cosine = clip_cosine(torch.tensor([[3.0, 4.0], [0.0, 2.0]]), torch.tensor([[8.0, 0.0], [0.0, 8.0]]))
     assert float(cosine) == pytest.approx(0.8)
     assert float(generator_loss(torch.tensor([1.0, 2.0]), cosine, 4.0)) == pytest.approx(-1.5 - 3.2)
+
+
+def test_infonce_is_the_cross_entropy_of_each_group_in_both_directions():
+    pictures, sentences = torch.randn(2, 8, 5, generator=torch.Generator().manual_seed(0))
+    entropies = []
+    for a, b in zip(pictures.split(4), sentences.split(4), strict=True):
+        logits = torch.cosine_similarity(a[:, None], b[None], dim=2) / 0.5
+        entropies += [torch.nn.functional.cross_entropy(side, torch.arange(4)) for side in (logits, logits.T)]
+    expected = torch.tensor(4).log() - sum(entropies) / 4
+    assert float(mutual_information(pictures, sentences, 4, 0.5)) == pytest.approx(float(expected), abs=1e-6)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from tests.making import BIN, contents, run_process, tiger
+from tests.making import BIN, contents, put, refusal, run_process, tiger
 from tiger_gan import Tiger, TigerError
 
 
@@ -70,3 +70,36 @@ def test_another_text_encoder_or_a_later_format_is_refused(checkpoint):
         (checkpoint / "checkpoint.json").write_text(json.dumps(changed))
         with pytest.raises(TigerError, match=message):
             Tiger.load(checkpoint)
+
+
+def test_truncation_narrows_the_noise_and_is_recorded(trained, tmp_path):
+    model, noises = Tiger.load(trained), []
+    model.generator.register_forward_pre_hook(lambda _, inputs: noises.append(inputs[0]))
+    pictures = [model.generate("a bird", 0, 20, truncation) for truncation in (None, 0.5)]
+    plain, narrow = torch.cat(noises).split(20)
+    assert plain.abs().max() > 2 and narrow.abs().max() <= 1
+    assert torch.equal(narrow[plain.abs() <= 2], plain[plain.abs() <= 2] / 2)
+    prompts = put(tmp_path, {"prompts.txt": "a bird\r\n"}) / "prompts.txt"
+    tiger("generate", trained, "--out", tmp_path, "a train", "--prompts", prompts, "--truncation", 0.5)
+    assert Image.open(tmp_path / "a-train_seed0.png").text["truncation"] == "0.5"
+    assert near(Image.open(tmp_path / "a-bird_seed0.png"), pictures[1][0])
+
+
+@pytest.mark.parametrize(("prompts", "count"), [(["a bird", "a train"], 1), (["a bird"], 3)])
+def test_an_animation_passes_through_each_prompts_and_seeds_own_picture(trained, tmp_path, prompts, count):
+    tiger("generate", trained, *prompts, "--count", count, "--out", tmp_path, "--interpolate", "--frames", 4)
+    frames = Tiger.load(trained).interpolate([(prompt, seed) for prompt in prompts for seed in range(count)], 4)
+    stops = Tiger.load(trained).generate(prompts, count=count)
+    assert len(frames) == 4 * len(stops) - 3
+    assert all(near(frame, stop) for frame, stop in zip(frames[::4], stops, strict=True))
+    animation = Image.open(tmp_path / "interpolation.png")
+    assert json.loads(animation.info["prompt"]) == prompts
+    animation.seek(animation.n_frames - 1)
+    assert near(animation.convert("RGB"), stops[-1])
+
+
+def test_a_grid_has_every_picture(trained, tmp_path):
+    tiger("generate", trained, "a bird", "a train", "--count", 2, "--out", tmp_path, "--grid")
+    last = Tiger.load(trained).generate("a train", 1)[0].resize((128, 128))
+    assert near(Image.open(tmp_path / "grid.png").crop((408, 12, 536, 140)), last)
+    assert "can hold 1,024" in refusal("generate", trained, "a", "--count", 2000, "--out", tmp_path, "--grid")

@@ -4,8 +4,7 @@ import pytest
 
 from tests.making import ROOT, put
 from tiger_gan import TigerError
-from tiger_gan.pipeline.config import Config
-from tiger_gan.pipeline.recipes import RECIPES, dump_config, load_config
+from tiger_gan.pipeline.recipes import RECIPES, all_keys, dump_config, load_config
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -68,5 +67,5 @@ def test_micro_batches_are_equal_and_of_whole_groups():
 
 def test_the_manual_lists_every_setting():
     page = (ROOT / "docs/configuration.md").read_text()
-    keys = {re.sub(r"^towers\.\w+", "towers.NAME", key) for key in Config().flat()}
+    keys = {re.sub(r"^towers\.\w+", "towers.NAME", key) for key in all_keys()}
     assert [key for key in sorted(keys) if f"`{key}`" not in page] == []

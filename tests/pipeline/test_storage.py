@@ -31,8 +31,7 @@ def test_listing_appending_and_removing(folder):
     assert storage.read_ranges([(f"{folder}/1.txt", 2, 5), (f"{folder}/10/a", 0, 1)]) == [b"cde", b"a"]
 
 
-def test_the_whole_job_runs_on_s3_and_gives_the_local_result(bucket, pictures, shards, trained, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_the_whole_job_runs_on_s3_and_gives_the_local_result(bucket, pictures, shards, trained):
     for name, data in contents(pictures).items():
         storage.write(f"{bucket}/in/{name}", data)
     sources = ("--source", f"{bucket}/in", "--eval_source", f"{bucket}/in")

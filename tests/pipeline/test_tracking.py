@@ -1,9 +1,19 @@
+import json
+import os
+import re
 import shutil
+import sys
 import urllib.request
 
-from tests.making import BIN, SHORT, logged, refusal, tiger, wait_until
+import numpy as np
+
+from tests.making import BIN, SHORT, logged, put, refusal, run_process, tiger, wait_until
 from tests.servers import answers, free_ports, mlflow_server, started
 from tests.tracked import history, only_run
+from tiger_gan import Tiger
+from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.run import Run
+from tiger_gan.pipeline.tracking import Mirror
 
 
 def test_the_embedded_store_has_config_losses_speed_and_grids(trained):
@@ -14,6 +24,9 @@ def test_the_embedded_store_has_config_losses_speed_and_grids(trained):
         assert history(client, run, key) == [(record["step"], record[key]) for record in logged(trained)]
     grids = [a.path for a in client.list_artifacts(run.info.run_id, "images") if a.path.endswith(".png")]
     assert len(grids) == 3
+    checkpoint = json.loads((trained / "checkpoints/00000006/checkpoint.json").read_text())
+    assert run.data.tags["tiger.data_fingerprint"] == checkpoint["data"]["fingerprint"]
+    assert len(run.data.tags["tiger.code_sha256"]) == 64
 
 
 def test_a_resumed_run_stays_one_run_with_one_point_a_step(shards, tmp_path):
@@ -37,11 +50,15 @@ def test_a_server_that_was_down_gets_everything_later(shards, tmp_path, capsys):
     tiger("train", *SHORT, "--data", shards, "--run", folder, "--tracking.uri", f"http://127.0.0.1:{port}")
     assert "MLflow is falling behind" in capsys.readouterr().err
     assert not (folder / "mlflow").exists()
+    put(folder, {"scores/1/00000003.json": '{"time": 1, "scores": {"fid": 5}, "protocol": {}}'})
     with mlflow_server(tmp_path, port) as uri:
         tiger("dashboard", folder)
         client, run = only_run(uri)
         assert [step for step, _ in history(client, run, "loss/g")] == [1, 2, 3, 4, 5, 6]
         assert run.info.status == "FINISHED"
+        assert [(model.run_id, model.tags) for model in client.search_model_versions()] == [
+            (run.info.run_id, {"step": "3"})
+        ]
         assert run.info.run_id in capsys.readouterr().out
 
 
@@ -54,3 +71,29 @@ def test_the_dashboard_serves_the_run(trained, tmp_path):
             assert page.read() == (trained / "config.yaml").read_bytes()
         assert "Name another with --port" in refusal("dashboard", trained, "--port", port)
     assert f"runs/{run_id}" in (tmp_path / "log").read_text()
+
+
+def test_each_protocols_best_generator_is_a_registered_model_that_draws(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "my run", ignore=shutil.ignore_patterns("mlflow"))
+    for series, step, fid in ((1, 3, 5.0), (1, 6, 9.0), (2, 3, 2.0), (2, 6, 1.0)):
+        result = {"time": 3 - series, "scores": {"fid": fid}, "protocol": {}}
+        put(run, {f"scores/{series}/{step:08d}.json": json.dumps(result)})
+    for _ in range(2):
+        Mirror(Run(str(run)), load_config("tiny")).sync()
+    client, tracked = only_run(run)
+    assert (history(client, tracked, "eval/fid"), history(client, tracked, "eval2/fid")) == (
+        [(3, 5), (6, 9)],
+        [(3, 2), (6, 1)],
+    )
+    note = tracked.data.tags["mlflow.note.content"]
+    assert "best checkpoint is step 3, with fid 5" in note
+    assert len(client.search_model_versions()) == 2
+    uri = re.search(r'"(models:/.*?)"', note)[1]
+    code = f"import mlflow, numpy; model = mlflow.pyfunc.load_model({uri!r})\n"
+    code += "numpy.save('drawn', model.predict(['a red bird', 'a train'], params={'seed': 2}))"
+    run_process(
+        sys.executable, "-c", code, cwd=tmp_path, env={**os.environ, "MLFLOW_TRACKING_URI": client.tracking_uri}
+    )
+    expected = Tiger.load(run / "checkpoints/00000003").generate(["a red bird", "a train"], 2)
+    assert abs(np.load(tmp_path / "drawn.npy").astype(int) - np.stack(expected)).max() <= 1
+    assert client.get_model_version_by_alias(uri[8:-5], "best2").tags == {"step": "6"}

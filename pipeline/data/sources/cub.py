@@ -3,7 +3,7 @@
 import io
 import pickle
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ... import storage
 from ...errors import TigerError
@@ -24,7 +24,7 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
         raise TigerError(f"{listing.path(top)} has CUB but no train/filenames.pickle. Unpack AttnGAN's `birds` there.")
     chosen = wanted.choose(pickles, listing.root)
     boxes = _boxes(listing.path(f"{top}CUB_200_2011"))
-    names = [name for split in chosen for name in _names(listing.path(pickles[split]))]
+    names = [str(name) for split in chosen for name in read_plain_pickle(listing.path(pickles[split]))]
     if unboxed := [name for name in names if f"{name}.jpg" not in boxes]:
         raise TigerError(f"{listing.path(top + BOXES)} has no box for {unboxed[0]}. Download CUB again.")
     texts = lines_of(listing, [f"{top}text/{name}.txt" for name in names])
@@ -40,11 +40,11 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would call {module}.{name}")
 
 
-def _names(path: str) -> list[str]:
+def read_plain_pickle(path: str) -> list[Any]:
     try:
-        return [str(name) for name in _DataOnly(io.BytesIO(storage.read(path))).load()]
-    except (pickle.UnpicklingError, EOFError, TypeError, ValueError) as error:
-        raise TigerError(f"{path} is not a plain list of names: {error}. Download it again.") from None
+        return list(_DataOnly(io.BytesIO(storage.read(path)), encoding="latin1").load())
+    except (pickle.UnpicklingError, EOFError, TypeError, ValueError, LookupError) as error:
+        raise TigerError(f"{path} is not a pickle of a plain list: {error}. Download it again.") from None
 
 
 def _boxes(folder: str) -> dict[str, Box]:

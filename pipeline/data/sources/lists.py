@@ -13,20 +13,19 @@ from .columns import URL, Columns
 from .delimited import Pair
 from .rows import PICTURE_SUFFIXES, Listing, Row, Source, real_captions, suffix
 from .splits import Wanted, label
-from .tables import captions_in, read_pairs
+from .tables import TABLE_SUFFIXES, captions_in, read_pairs
 
 PART_ROWS = 5000  # enough that waiting for a part's slowest host is a small share of its time
-TIERS = (("parquet",), ("tsv", "csv", "jsonl"))
 
 
 def find(listing: Listing, wanted: Wanted) -> Source | None:
     kinds = {name: suffix(name.removesuffix(".gz")) for name in listing.sizes}
-    names = next(filter(None, ([name for name in kinds if kinds[name] in tier] for tier in TIERS)), [])
+    names = [name for name in kinds if kinds[name] in TABLE_SUFFIXES]
     if listing.named:
         names = names or [name for name in kinds if kinds[name] not in PICTURE_SUFFIXES]
     if not names:
         return None
-    if rivals := [name for name in kinds if kinds[name] in sum(TIERS, ()) and kinds[name] != kinds[names[0]]]:
+    if rivals := [name for name in names if kinds[name] in TABLE_SUFFIXES and kinds[name] != kinds[names[0]]]:
         raise TigerError(f"{listing.root} holds tables of several kinds ({names[0]}, {rivals[0]}). Name the files.")
     chosen, names = wanted.choose_files(names, listing.root)
     columns = Columns(URL, "url", wanted.caption_column)

@@ -14,6 +14,7 @@ from .columns import Columns
 from .delimited import OVERFULL, Pair
 from .rows import suffix
 
+TABLE_SUFFIXES = ("tsv", "csv", "jsonl", "parquet")
 MAX_LINE = 2**20  # characters
 JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
@@ -82,6 +83,6 @@ def _json_lines(path: str, columns: Columns) -> Iterator[Pair]:
 def _parquet(path: str, columns: Columns) -> Iterator[Pair]:
     with parquet.opened(path) as file:
         numbers, picked = count(1), columns.pick(file.schema_arrow.names, path)
-        for batch in file.iter_batches(2**13, columns=list(picked), use_threads=False):
+        for batch in file.iter_batches(2**13, columns=list(set(picked)), use_threads=False):
             names, captions = (batch[column].to_pylist() for column in picked)
             yield from zip((next(numbers) for _ in names), names, captions, strict=True)

@@ -7,7 +7,7 @@ import torch
 
 from tests.checks import assert_all_near
 from tests.forking import exit_codes, fork_launched, fork_tiger, on_ranks
-from tests.making import SHORT, logged, put, random_batch, random_state
+from tests.making import DFGAN, SHORT, logged, put, random_batch, random_state
 from tests.servers import free_ports
 from tiger_gan import TigerError
 from tiger_gan.pipeline.data.loader import Batch
@@ -47,9 +47,9 @@ def take_steps(ranks, flags, dtype, steps=4, poisoned=None):
 
 
 @cache
-def alone(dtype, **options):
+def alone(dtype, flags=(), **options):
     try:
-        return take_steps(Ranks(torch.device("cpu")), (), dtype, **options)
+        return take_steps(Ranks(torch.device("cpu")), flags, dtype, **options)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -70,6 +70,19 @@ def precision(backend):
 def test_two_ranks_equal_one_process(backend, accumulating, tmp_path):
     dtype, tolerance = precision(backend)
     assert_same(on_ranks(tmp_path, 2, take_steps, BACKENDS[backend] + accumulating, dtype)[0], alone(dtype), tolerance)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dfgan_on_two_ranks_equals_one_process(backend, tmp_path):
+    (dtype, tolerance), flags = precision(backend), (*DFGAN, "--pixels.two_way=true")
+    found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], ACCUMULATING, *flags), dtype, 2)[0]
+    assert_same(found, alone(dtype, flags, steps=2), tolerance)
+
+
+def test_infonce_does_not_depend_on_the_ranks(tmp_path):
+    flags = ("--train.semantic_loss=infonce",)
+    found = on_ranks(tmp_path, 2, take_steps, (ACCUMULATING, *flags), torch.float64, 1)[0]
+    assert_same(found, alone(torch.float64, flags, steps=1), 1e-9)
 
 
 def test_hybrid_sharding_over_two_nodes_equals_one_process(tmp_path):

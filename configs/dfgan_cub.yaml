@@ -1,0 +1,8 @@
+# DF-GAN on CUB's birds.
+base: dfgan_coco
+train:
+  steps: 360000 # 1,300 epochs of 8,855 pictures
+checkpoint:
+  every: 2500
+eval:
+  passes: 10

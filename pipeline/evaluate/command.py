@@ -1,0 +1,79 @@
+"""`tiger eval`: scores a model, another model's pictures, or every checkpoint of a run."""
+
+import json
+from argparse import Namespace
+
+from .. import storage
+from ..config import Config
+from ..data.sources import open_source
+from ..data.sources.rows import Source
+from ..errors import TigerError
+from ..recipes import load_config, with_flags
+from ..run import Run, find_checkpoint, is_model
+
+# A run's own say where it trained. They are not taken over, so that it can be scored anywhere.
+ELSEWHERE = ("--eval.workers=null", "--eval.gpus=0")
+
+
+def evaluate(args: Namespace) -> None:
+    if foreign := [flag for flag in args.settings if flag.startswith("--") and not flag.startswith("--eval.")]:
+        raise TigerError(
+            f"{foreign[0]} is not a flag of `tiger eval`. Of the settings, it takes only `--eval.KEY VALUE`."
+        )
+    named = {key: value for key in ("samples", "metrics", "prompts", "protocol") if (value := getattr(args, key))}
+    flags = [*ELSEWHERE, *args.settings, *(f"--eval.{key}={value}" for key, value in named.items())]
+    if args.watch or is_model(args.model):
+        if args.config:
+            raise TigerError("A model brings its own config. Leave --config out, and change it with --eval.KEY VALUE.")
+        (_watch if args.watch else _score_model)(args, flags)
+    else:
+        _score_pictures(args, flags)
+
+
+def held_out(config: Config, path: str, split: str | None, flag: str = "--split") -> Source:
+    return open_source(path, split, held_out=True, flag=flag, needs_captions=not config.eval.prompts)
+
+
+def _score_model(args: Namespace, flags: list[str]) -> None:
+    checkpoint = find_checkpoint(args.model)
+    source = held_out(config := with_flags(checkpoint.config, flags), args.data, args.split)
+    from .pool import working
+    from .scorer import Scorer
+
+    with working(config) as pool:
+        print(json.dumps(Scorer(config, source, pool, storage.user_cache()).score(checkpoint)))
+
+
+def _score_pictures(args: Namespace, flags: list[str]) -> None:
+    pictures, config = (
+        open_source(args.model, "all", held_out=True, needs_captions=False),
+        load_config(args.config or "cc12m"),
+    )
+    # By default, what any pictures allow; a recipe's sample count and prompts are for drawing.
+    captioned = args.prompts or all(row.captions for row in pictures.rows())
+    left_out = ("diversity",) if captioned else ("diversity", "clip_score", "r_precision")
+    metrics = ",".join(name for name in config.eval.metrics if name not in left_out)
+    config = with_flags(config, [f"--eval.metrics={metrics}", "--eval.samples=null", "--eval.prompts=null", *flags])
+    source = held_out(config, args.data, args.split)
+    from .pool import working
+    from .scorer import Scorer
+
+    with working(config) as pool:
+        scorer = Scorer(config, source, pool, storage.user_cache())
+        print(json.dumps(scorer.score_pictures(pictures, storage.resolve(args.model))))
+
+
+def _watch(args: Namespace, flags: list[str]) -> None:
+    run = Run.existing(args.model)
+    source = held_out(config := load_config(run.config_path, flags), args.data, args.split)
+    from ..tracking import Mirror
+    from .pool import working
+    from .scorer import Scorer
+    from .watch import watch
+
+    mirror = Mirror(run, load_config(run.config_path))
+    with working(config) as pool:
+        for result in watch(Scorer(config, source, pool, run.cache), run, config.train.steps):
+            print(json.dumps(result), flush=True)
+            if run.facts()["status"] != "RUNNING":  # until then the training job sends them, as the only writer
+                mirror.try_sync()

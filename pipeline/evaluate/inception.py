@@ -1,0 +1,100 @@
+"""The two Inception networks that FID is published on. Each takes bytes as floats, at 299 px."""
+
+import hashlib
+import io
+import os
+import posixpath
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from cleanfid.downloads_helper import inception_url
+from cleanfid.inception_torchscript import InceptionV3W
+from filelock import FileLock
+from torch import Tensor, nn
+
+from .. import storage, streams
+from ..errors import TigerError
+
+SIZE, FEATURES = 299, 2048
+SOURCES = {"clean": inception_url, "galip": torchvision.models.Inception_V3_Weights.IMAGENET1K_V1.url}
+
+
+class CleanInception(nn.Module):
+    """clean-fid's: TensorFlow's network of 2015, as NVIDIA ported it to TorchScript."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__()
+        with tempfile.TemporaryDirectory(prefix="tiger-") as folder, warnings.catch_warnings(action="ignore"):
+            Path(folder, posixpath.basename(inception_url)).write_bytes(data)  # it opens a fixed name
+            self.network: Any = InceptionV3W(folder, download=False)
+        if self.network.base.output.weight.shape != (1008, FEATURES):
+            raise ValueError("it has another shape")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Without the bias, as in the Inception Score's first code."""
+        return features @ self.network.base.output.weight.T
+
+
+class GalipInception(nn.Module):
+    """torchvision's, as DF-GAN and GALIP feed it: they apply `transform_input` to pictures in [0, 1]."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__()
+        self.network = torchvision.models.inception_v3(init_weights=False, transform_input=True)
+        self.network.load_state_dict(torch.load(io.BytesIO(data), "cpu", weights_only=True))
+        self.logits, self.network.fc = self.network.fc, nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x / 255)
+
+
+def load_inception(protocol: str, file: str | None) -> tuple[Any, dict[str, str]]:
+    """The network and its identity. Nothing else ever stands in for it."""
+    name = posixpath.basename(SOURCES[protocol])
+    if file and not storage.is_file(file):
+        raise TigerError(f"There is no file {file}. Give {name} as --eval.inception.")
+    data = storage.read(file or _fetched(protocol))
+    return _build(protocol, data, file or name), {"name": name, "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def _build(protocol: str, data: bytes, origin: str) -> nn.Module:
+    try:
+        return (CleanInception if protocol == "clean" else GalipInception)(data).eval()
+    except Exception as error:  # torch raises many kinds
+        raise TigerError(
+            f"{origin} is not the Inception network of the protocol `{protocol}` ({str(error)[:100]}). "
+            f"Give a copy of {SOURCES[protocol]} as --eval.inception."
+        ) from None
+
+
+def _fetched(protocol: str) -> str:
+    """One process of a machine downloads it, and it is kept only if it is whole and loads."""
+    path = f"{storage.user_cache()}/weights/{posixpath.basename(url := SOURCES[protocol])}"
+    if not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not os.path.exists(path):
+                storage.write(path, _download(protocol, url))
+    return path
+
+
+def _download(protocol: str, url: str) -> bytes:
+    try:
+        if os.environ.get("HF_HUB_OFFLINE", "0").upper() in ("1", "ON", "YES", "TRUE"):
+            raise TigerError("HF_HUB_OFFLINE is set.")
+        with streams.reading(url) as file:
+            data = file.read()
+    except TigerError:
+        raise TigerError(
+            f"Inception's weights cannot be had from {url}. Fetch that file elsewhere and give it as --eval.inception, "
+            "or do without FID: --eval.metrics fd_dinov2,clip_score."
+        ) from None
+    _build(protocol, data, url)
+    return data

@@ -1,0 +1,65 @@
+"""`tiger generate`: pictures, a grid or an animation, as files that say how they were drawn."""
+
+import io
+import json
+import re
+from argparse import Namespace
+from typing import Any
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from . import storage
+from .errors import TigerError
+from .prompts import read_prompts
+from .run import find_checkpoint
+
+MAX_JOINED = 1024  # pictures in one grid or animation
+FRAME_MILLISECONDS = 60
+
+
+def generate(args: Namespace) -> None:
+    prompts = [*args.prompts, *(read_prompts(args.prompt_file) if args.prompt_file else ())]
+    wanted, out = [(prompt, args.seed + i) for prompt in prompts for i in range(args.count)], storage.resolve(args.out)
+    if not prompts:
+        raise TigerError("There is no prompt. Give some, or a file of them with --prompts.")
+    if storage.is_file(out):
+        raise TigerError(f"{out} is a file. Name a folder with --out.")
+    if args.interpolate and len(wanted) < 2:
+        raise TigerError("--interpolate needs two or more prompts, or --count 2 or more for seeds.")
+    if (joined := (len(wanted) - 1) * args.frames + 1 if args.interpolate else len(wanted) * args.grid) > MAX_JOINED:
+        raise TigerError(f"One file can hold {MAX_JOINED:,} pictures, not {joined:,}. Ask for fewer.")
+    checkpoint = find_checkpoint(args.model)
+    from .drawing import Tiger
+    from .grid import captioned_grid
+
+    tiger, taken = Tiger.load(checkpoint.path), set(storage.names(out))
+    truncation = args.truncation or tiger.truncation
+
+    def save(picture: Image.Image, stem: str, prompt: str, seed: str, **options: Any) -> None:
+        taken.add(name := storage.unused_name(taken, stem, ".png"))
+        notes = {"prompt": prompt, "seed": seed, **({"truncation": str(truncation)} if truncation else {})}
+        storage.write(f"{out}/{name}", _png(picture, notes, **options))
+        print(f"{out}/{name}", flush=True)
+
+    together = json.dumps(prompts, ensure_ascii=False), json.dumps(list(range(args.seed, args.seed + args.count)))
+    if args.interpolate:
+        first, *rest = tiger.interpolate(wanted, args.frames, truncation)
+        save(first, "interpolation", *together, save_all=True, append_images=rest, duration=FRAME_MILLISECONDS)
+    elif args.grid:
+        pictures = list(tiger.pixels(prompts, args.seed, args.count, truncation))
+        save(captioned_grid(prompts, pictures, columns=max(1, 8 // args.count)), "grid", *together)
+    else:
+        for (prompt, seed), pixels in zip(
+            wanted, tiger.pixels(prompts, args.seed, args.count, truncation), strict=True
+        ):
+            stem = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "picture"
+            save(Image.fromarray(pixels), f"{stem}_seed{seed}", prompt, str(seed))
+
+
+def _png(picture: Image.Image, notes: dict[str, str], **options: Any) -> bytes:
+    file, info = io.BytesIO(), PngInfo()
+    for key, text in notes.items():
+        info.add_text(key, text.encode(errors="replace").decode())
+    picture.save(file, "PNG", pnginfo=info, **options)
+    return file.getvalue()

@@ -1,0 +1,140 @@
+"""`tiger sweep`: trains and scores a table's rows one after another, each as a run of its own."""
+
+import json
+import logging
+import uuid
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from typing import Any
+
+from . import job, storage, streams
+from .config import Config
+from .data.options import Options
+from .data.plan import plan
+from .data.sharding import shard
+from .data.shards import is_sharded
+from .errors import TigerError
+from .evaluate.command import held_out
+from .recipes import Table, load_config, read_table
+from .run import FORMAT, SWEEP_MARKER, Run
+from .scores import RANKING, Series, all_series, in_use
+
+log = logging.getLogger(__name__)
+
+
+def sweep(args: Namespace, options: Options) -> None:
+    table, out = read_table(args.table), storage.resolve(args.out)
+    if storage.is_file(out) or (storage.names(out) and not storage.is_file(f"{out}/{SWEEP_MARKER}")):
+        raise TigerError(f"{out} already holds something that is not a sweep. Name a new or empty folder.")
+    work = Sweep(args, table, out)
+    known = table.towers or table.rows
+    names = [name.strip() for name in args.rows.split(",")] if args.rows else list(known)
+    if unknown := [name for name in names if name not in known]:
+        raise TigerError(f"{table.path} has no row {unknown[0]!r}. It has {', '.join(known)}.")
+    # Every row's mistakes come now, and not days later.
+    rows = {name: work.with_towers([name]) for name in names} if table.towers else table.rows
+    configs = [work.config(name, rows[name]) for name in names]
+    for name, config in zip(names, configs, strict=True):
+        job.check_names(config)
+        Run(f"{out}/{name}").check(config)
+    held_out(configs[0], args.eval_source, args.eval_split, "--eval_split")
+    work.begin(replace(options, size=max(config.model.size for config in configs)))
+    if table.towers:
+        work.search(names)
+    else:
+        for name, config in zip(names, configs, strict=True):
+            work.run(name, config)
+    storage.write(f"{out}/results.md", (report := work.report()).encode())
+    print(report)
+    if failed := [name for name, outcome in work.outcomes.items() if isinstance(outcome, str)]:
+        raise TigerError(f"These rows failed: {', '.join(failed)}. The same command tries only them again.")
+
+
+@dataclass
+class Sweep:
+    args: Namespace
+    table: Table
+    out: str
+
+    def __post_init__(self) -> None:
+        self.outcomes: dict[str, Series | str] = {}  # its scores, or why it failed
+        self.shards, self.chosen = f"{self.out}/shards", list[str]()
+
+    def config(self, name: str, changes: dict[str, Any]) -> Config:
+        """The rows share the reference's features."""
+        flags = [f"--eval.cache={self.out}/cache", *self.args.settings]
+        return load_config(self.args.config or self.table.base, flags, (f"{self.table.path}, row {name}", changes))
+
+    def begin(self, options: Options) -> None:
+        source, work = self.args.source, None
+        if not streams.is_web(source) and is_sharded(storage.resolve(source)):
+            self.shards = storage.resolve(source)
+        else:
+            work = plan(source, self.shards, options)
+        if not storage.is_file(marker := f"{self.out}/{SWEEP_MARKER}"):
+            storage.write_json(marker, {"format": FORMAT, "id": uuid.uuid4().hex})
+        if work:
+            shard(work, retry=False)
+
+    def run(self, name: str, config: Config) -> None:
+        """A row that fails, as by diverging, does not hold up the others."""
+        run = Run(f"{self.out}/{name}")
+        asked = json.dumps([config.model_dump(mode="json"), self.shards, self.args.eval_source, self.args.eval_split])
+        done = f"{run.root}/swept.json"
+        try:
+            if not (storage.is_file(done) and storage.read_text(done) == asked):
+                log.info("Row %s", name)
+                job.pretrain(config, self.shards, self.args.eval_source, run.root, Options(), self.args.eval_split)
+                storage.write(done, asked.encode())
+            self.outcomes[name] = in_use(all_series(run)) or "it has no score"
+        except TigerError as error:
+            log.warning("Row %s has failed: %s", name, error)
+            self.outcomes[name] = " ".join(str(error).split())
+
+    def with_towers(self, chosen: list[str]) -> dict[str, Any]:
+        """Only the `chosen` have heads, with their rounds' weights."""
+        base = self.config("", {}).towers
+        towers: dict[str, Any] = {name: {"weight": 0} for name, tower in base.items() if tower}
+        for name, weight in zip(chosen, self.table.weights, strict=False):
+            towers[name] = {**self.table.towers[name], "weight": weight}
+        return {"towers": towers}
+
+    def search(self, candidates: list[str]) -> None:
+        best = float("inf")
+        for _ in self.table.weights:
+            scores = {}
+            for tower in [name for name in candidates if name not in self.chosen]:
+                name = "+".join([*self.chosen, tower])
+                self.run(name, self.config(name, self.with_towers([*self.chosen, tower])))
+                if isinstance(series := self.outcomes[name], Series):
+                    scores[tower] = RANKING[series.metric] * series.value(series.best)
+            if not scores or min(scores.values()) >= best:
+                return
+            self.chosen.append(min(scores, key=scores.__getitem__))
+            best = scores[self.chosen[-1]]
+
+    def report(self) -> str:
+        """A Markdown table of each row's best checkpoint."""
+        scored = {name: s.results[s.best] for name, s in self.outcomes.items() if isinstance(s, Series)}
+        ours = dict.fromkeys(metric for result in scored.values() for metric in result["scores"])
+        theirs = dict.fromkeys(metric for name in self.outcomes for metric in self.table.paper.get(name, ()))
+        lines = [["Row", "Step", *ours, *(f"paper's {metric}" for metric in theirs)]]
+        for name in self.outcomes:
+            result, paper = scored.get(name), self.table.paper.get(name, {})
+            cells = [*((result["scores"] if result else {}).get(m) for m in ours), *map(paper.get, theirs)]
+            lines.append(
+                [
+                    name,
+                    str(result["protocol"]["step"]) if result else "failed",
+                    *("" if v is None else f"{v:.4g}" for v in cells),
+                ]
+            )
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines.insert(1, ["-" * width for width in widths])
+        text = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+        protocols = {json.dumps({**r["protocol"], "checkpoint": None, "step": None}) for r in scored.values()}
+        notes = [f"{name}: {outcome}" for name, outcome in self.outcomes.items() if isinstance(outcome, str)]
+        notes += [f"Chosen towers: {', '.join(self.chosen)}."] * bool(self.chosen)
+        notes += ["These rows were scored under different protocols, and cannot be compared."] * (len(protocols) > 1)
+        notes += ["The paper's scores are of its own, unstated protocol."] * bool(theirs)
+        return "\n\n".join([text, *notes])

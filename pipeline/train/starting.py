@@ -1,0 +1,50 @@
+"""Fine-tuning: a run that starts from another model's weights."""
+
+from typing import TYPE_CHECKING
+
+from ..config import Config
+from ..errors import TigerError
+from ..recipes import with_flags
+from ..run import find_checkpoint
+from .checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from .backends.learner import Tensors
+
+# For a few thousand pictures on one device. A model whose own setting is lower keeps that.
+AT_MOST = {
+    "train.steps": 2000,
+    "train.batch_size": 64,
+    "train.crop": 0.85,
+    "train.log_every": 20,
+    "checkpoint.every": 500,
+}
+
+
+def tuning_config(model: str, flags: list[str]) -> Config:
+    """The model's own config, without what belonged to its data and its cluster."""
+    config, new = find_checkpoint(model).config, Config()
+    evaluation = config.eval.model_copy(update={"statistics": None, "prompts": None, "workers": None, "gpus": 0})
+    config = config.model_copy(update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation})
+    limits = [f"--{key}={min(config.flat()[key], most)}" for key, most in AT_MOST.items()]
+    return with_flags(config, [*limits, f"--train.start_from={model}", *flags])
+
+
+def check_start(config: Config) -> Checkpoint:
+    assert config.train.start_from
+    start = find_checkpoint(config.train.start_from)
+    theirs, ours = start.config.model.model_dump(), config.model.model_dump()
+    if keys := [key for key in ours if ours[key] != theirs[key]]:
+        raise TigerError(
+            f"model.{keys[0]} is {theirs[keys[0]]} in {start.path} and {ours[keys[0]]} here. Make them equal."
+        )
+    return start
+
+
+def first_state(start: Checkpoint, config: Config) -> "dict[str, Tensors]":
+    """The averaged generator and a new optimiser; and the heads, where it has them for the same towers."""
+    state = {"generator": (ema := start.tensors("ema")), "ema": ema, "generator_adam": {}, "heads_adam": {}}
+    judges = [(side.used_towers, side.pixels, side.heads) for side in (start.config, config)]
+    if "heads" in start.record["sha256"] and judges[0] == judges[1]:
+        state["heads"] = start.tensors("heads")
+    return state

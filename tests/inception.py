@@ -1,0 +1,47 @@
+"""The two Inception networks on random weights, as files of their published forms."""
+
+import warnings
+from unittest import mock
+
+import torch
+import torchvision
+from cleanfid import inception_pytorch
+from torch import nn
+
+
+def settled(network):
+    """With the batch norms' statistics of some pictures, so that features neither vanish nor explode."""
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1
+    with torch.no_grad():
+        network.train()(nn.functional.interpolate(torch.rand(4, 3, 6, 6) * 2 - 1, 299, mode="bilinear"))
+    return network.eval()
+
+
+class Ported(nn.Module):
+    def __init__(self):
+        super().__init__()
+        with (
+            mock.patch.object(inception_pytorch, "load_state_dict_from_url"),
+            mock.patch.object(nn.Module, "load_state_dict"),
+        ):
+            self.layers = settled(nn.Sequential(*inception_pytorch.InceptionV3().blocks))
+        self.output = nn.Linear(2048, 1008)
+
+    def forward(self, x):
+        return self.output(self.layers(x).flatten(1))
+
+
+def write_clean(path):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(0)
+        torch.jit.trace(Ported().eval(), torch.zeros(1, 3, 299, 299), check_trace=False).save(str(path))
+    return path
+
+
+def write_galip(path):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        torch.save(settled(torchvision.models.inception_v3(init_weights=False)).state_dict(), path)
+    return path
