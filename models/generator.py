@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,40 +22,51 @@ def _mlp(condition_dim: int, width: int, start: float) -> nn.Sequential:
 
 
 class Affine(nn.Module):
-    """Scales and shifts each channel by the condition, starting as the identity."""
+    """The two MLPs that scale and shift each channel by the condition, starting as the identity."""
 
     def __init__(self, condition_dim: int, width: int) -> None:
         super().__init__()
         self.scale = _mlp(condition_dim, width, start=1.0)
         self.shift = _mlp(condition_dim, width, start=0.0)
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        return torch.addcmul(self.shift(condition)[:, :, None, None], x, self.scale(condition)[:, :, None, None])
-
-
-class UpsampleConv(nn.Conv2d):
-    """Nearest 2x upsampling, then a 3x3 convolution, as one 4x4 transposed convolution: 4/9 of the arithmetic."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        # An input pixel fills a 2x2 square, so it meets the sum of the kernel at four shifts.
-        kernel = F.pad(self.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))  # (in, out, 5, 5)
-        kernel = kernel[:, :, 1:] + kernel[:, :, :-1]
-        kernel = kernel[:, :, :, 1:] + kernel[:, :, :, :-1]  # (in, out, 4, 4)
-        return F.conv_transpose2d(x, kernel, self.bias, stride=2, padding=1)
-
 
 class DeepFusion(nn.Module):
-    """Twice affine and leaky ReLU, then a 3x3 convolution."""
+    """Twice affine and leaky ReLU, then a 3x3 convolution, with nearest 2x upsampling before it if `upsample`."""
 
     def __init__(self, condition_dim: int, width_in: int, width_out: int, upsample: bool) -> None:
         super().__init__()
         self.affines = nn.ModuleList(Affine(condition_dim, width_in) for _ in range(2))
-        self.conv = (UpsampleConv if upsample else nn.Conv2d)(width_in, width_out, 3, padding=1)
+        self.conv, self.upsample = nn.Conv2d(width_in, width_out, 3, padding=1), upsample
+        self.fixed: list[Tensor] | None = None
+
+    def arranged(self) -> list[Tensor]:
+        """The weights as `forward` uses them: the kernel, and each layer of the four MLPs stacked."""
+        kernel: Tensor = self.conv.weight
+        if self.upsample:
+            # An input pixel fills a 2x2 square, so it meets the sum of the kernel at four shifts. That is one 4x4
+            # transposed convolution, with 4/9 of the arithmetic.
+            kernel = F.pad(kernel.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))  # (in, out, 5, 5)
+            kernel = kernel[:, :, 1:] + kernel[:, :, :-1]
+            kernel = kernel[:, :, :, 1:] + kernel[:, :, :, :-1]  # (in, out, 4, 4)
+        mlps: list[Any] = [mlp for affine in self.affines for mlp in (affine.scale, affine.shift)]
+        first, second = ([mlp[i] for mlp in mlps] for i in (0, 2))
+        return [
+            kernel,
+            torch.cat([layer.weight for layer in first]),
+            torch.cat([layer.bias for layer in first]),
+            torch.stack([layer.weight for layer in second]),
+            torch.stack([layer.bias for layer in second]),
+        ]
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        for affine in self.affines:
-            x = F.leaky_relu(affine(x, condition), SLOPE)
-        return self.conv(x)
+        kernel, weight, bias, last_weight, last_bias = self.fixed or self.arranged()
+        hidden = F.relu(F.linear(condition, weight, bias)).unflatten(1, (4, -1)).transpose(0, 1)  # (4, batch, width)
+        values = torch.baddbmm(last_bias[:, None], hidden, last_weight.mT)[..., None, None]
+        for scale, shift in ((values[0], values[1]), (values[2], values[3])):
+            x = F.leaky_relu(torch.addcmul(shift, x, scale), SLOPE, inplace=True)
+        if self.upsample:
+            return F.conv_transpose2d(x, kernel, self.conv.bias, stride=2, padding=1)
+        return F.conv2d(x, kernel, self.conv.bias, padding=1)
 
 
 class GlobalFusion(nn.Sequential):
@@ -126,6 +138,15 @@ class Generator(nn.Module):
             HFBlock(noise_dim + sentence_dim, a, b, deep_fusions, global_fusion) for a, b in pairwise(widths)
         )
         self.to_rgb = nn.Conv2d(width, 3, 3, padding=1)
+
+    def for_drawing(self) -> Self:
+        """Arranges the weights once, where they are now, and not in every call. It cannot be trained afterwards."""
+        dtype = torch.bfloat16 if self.bf16 else self.stem.weight.dtype
+        for module in self.requires_grad_(False).modules():
+            if isinstance(module, DeepFusion):
+                kernel, *rest = (tensor.to(dtype) for tensor in module.arranged())
+                module.fixed = [kernel.contiguous(memory_format=torch.channels_last), *rest]
+        return self
 
     def forward(self, noise: Tensor, sentence: Tensor) -> Tensor:
         # Autocast is entered here because DeepSpeed switches off one that is entered around its engine.

@@ -168,9 +168,15 @@ def _parser() -> argparse.ArgumentParser:
     add("run", help="the folder of a run or a sweep")
     add("--port", type=_at_least(1), default=5000, help="on 127.0.0.1 (default: %(default)s)")
 
-    add = command("bench", commands.bench, "time the training step on one device, as JSON", SETTINGS)
+    add = command(
+        "bench", commands.bench, "time each stage on this machine, and project a recipe's cost, as JSON", SETTINGS
+    )
     add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
-    add("--steps", type=_at_least(1), default=20, help="steps to time, after the warm-up (default: %(default)s)")
+    add("--steps", type=_at_least(1), help="training steps to time, after the warm-up (default: a few seconds' worth)")
+    add("--only", help="any of training,drawing,scoring,sharding,loading (default: all)")
+    add("--plain", action="store_true", help="also time the plain fp32 formula, for the step and for a picture")
+    add("--compile", action="store_true", help="draw with the compiled generator")
+    add("--table", action="store_true", help="on a GPU: check the kernels, and time whole jobs, in 8 minutes at most")
     return parser
 
 

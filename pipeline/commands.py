@@ -127,7 +127,6 @@ def dashboard(args: Namespace) -> None:
 
 
 def bench(args: Namespace) -> None:
-    config = load_config(args.config, args.settings)
-    from .bench import bench
+    from .bench.command import bench
 
-    print(json.dumps(bench(config, args.steps)))
+    bench(args)

@@ -25,6 +25,7 @@ MAY_CHANGE = (
     "train.log_every",
     "train.micro_batch",
     "train.compile",
+    "train.cuda_graphs",
     "text.",  # the encoder is held to its digest, wherever its files are
     "checkpoint.",
     "parallel.",
@@ -144,6 +145,7 @@ class Train(Section):
     ema_half_life: PositiveInt = 64_000
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool | None = None
+    cuda_graphs: bool = False
     log_every: PositiveInt = 50
 
     @model_validator(mode="after")

@@ -1,7 +1,8 @@
 """Draws pictures from a trained model."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +17,7 @@ from . import chance
 from .attngan import unpacked
 from .config import Config
 from .errors import TigerError
+from .launching import Replayed, keep_compiled
 from .pretrained import check_identity, load_text_encoder, text_identity
 from .run import find_checkpoint
 from .train.checkpoint import Checkpoint
@@ -47,23 +49,34 @@ class Tiger:
     def __init__(self, generator: Generator, text: Any, truncation: float | None = None) -> None:
         self.generator, self.text, self.truncation = generator, text, truncation
         self.painter, self.device = Painter(generator, text), generator.stem.weight.device
-        self._paint: Callable[[Tensor, Tensor], Tensor] = self.painter
+        self._replayed, self._lock = Replayed(self.painter), threading.Lock()  # a graph has one place for its inputs
 
     @classmethod
-    def load(cls, model: str | os.PathLike[str], device: str | torch.device | None = None) -> "Tiger":
-        """The averaged (EMA) weights of an export, a checkpoint, or a run's newest. Uses a GPU if there is one."""
+    def load(
+        cls, model: str | os.PathLike[str], device: str | torch.device | None = None, compile: bool = False
+    ) -> "Tiger":
+        """The averaged (EMA) weights of an export, a checkpoint, or a run's newest. Uses a GPU if there is one.
+
+        `compile` pays for many thousands of pictures: the first call with each size of batch then takes a minute.
+        """
         checkpoint = find_checkpoint(model)
         text = load_text(checkpoint)
         return cls.from_weights(
-            checkpoint.config, checkpoint.tensors("ema"), text, torch.device(device or best_device())
+            checkpoint.config, checkpoint.tensors("ema"), text, torch.device(device or best_device()), compile
         )
 
     @classmethod
-    def from_weights(cls, config: Config, weights: dict[str, Tensor], text: Any, device: torch.device) -> "Tiger":
+    def from_weights(
+        cls, config: Config, weights: dict[str, Tensor], text: Any, device: torch.device, compile: bool = False
+    ) -> "Tiger":
         with torch.device("meta"):
             generator = build_generator(config, text.dim, bf16=device.type == "cuda")
         generator.load_state_dict(weights, assign=True)
-        return cls(generator.to(device).requires_grad_(False), text.to(device), config.eval.truncation)
+        generator = generator.to(device).for_drawing()
+        if compile:
+            keep_compiled()
+            generator.compile()
+        return cls(generator, text.to(device), config.eval.truncation)
 
     def generate(
         self, prompts: str | Sequence[str], seed: int = 0, count: int = 1, truncation: float | None = None
@@ -113,7 +126,14 @@ class Tiger:
     @torch.no_grad()
     def draw(self, prompts: Sequence[str], chances: Sequence[np.random.Generator], truncation: float | None) -> Tensor:
         """One batch, as (batch, size, size, 3) bytes on the device."""
-        return self._paint(self.text.tokenize(prompts).to(self.device), self._noise(chances, truncation))
+        return self.paint(self.text.tokenize(prompts).to(self.device), self._noise(chances, truncation))
+
+    def paint(self, tokens: Tensor, noise: Tensor) -> Tensor:
+        """For one picture, a GPU mostly waits for its several hundred kernels to be launched, so those are replayed."""
+        if not tokens.is_cuda or len(tokens) > 1:
+            return self.painter(tokens, noise)
+        with self._lock:
+            return self._replayed(F.pad(tokens, (0, self.text.context - tokens.shape[1])), noise)
 
     def _or_usual(self, truncation: float | None) -> float | None:
         return self.truncation if truncation is None else truncation

@@ -5,8 +5,7 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
-import simplejpeg
-from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
+from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image, ImageCms, ImageOps
 
 from .sources.rows import Rejected, Row
@@ -15,6 +14,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")  # Pillow would 
 MAX_PIXELS = 100_000_000
 MAX_ASPECT = 1.5  # of a stored picture; training crops a square from anywhere in it
 QUALITY = 95
+Image.core.set_blocks_max(4)  # fresh memory for each picture would cost a fifth of its time, in page faults
 # Pillow's antialiased bicubic about the centre, in vector instructions: five times as fast.
 BICUBIC = ResizeOptions(ResizeAlg.convolution(FilterType.catmull_rom), fit_into_destination=True)
 # About the size, which is checked here, and odd EXIF. (`catch_warnings` is not safe on threads.)
@@ -69,10 +69,10 @@ def for_shard(row: Row, size: int, min_size: int) -> bytes:
     """A JPEG whose shorter side is `size`."""
     picture = decode(row, min_size, at_least=size)
     width, height = (round(size * min(side / min(picture.size), MAX_ASPECT)) for side in picture.size)
-    fitted = ImageData(width, height, PixelType.U8x3)
-    Resizer().resize(ImageData(*picture.size, PixelType.U8x3, picture.tobytes()), fitted, BICUBIC)
-    pixels = np.frombuffer(fitted.get_buffer(), np.uint8).reshape(height, width, 3)
-    return simplejpeg.encode_jpeg(pixels, QUALITY, colorsubsampling="420", fastdct=False)
+    fitted, file = Image.new("RGB", (width, height), None), io.BytesIO()
+    Resizer().resize_pil(picture, fitted, BICUBIC)
+    fitted.save(file, "JPEG", quality=QUALITY)
+    return file.getvalue()
 
 
 def square(row: Row, size: int) -> np.ndarray:

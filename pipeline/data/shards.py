@@ -17,6 +17,8 @@ from ..errors import TigerError
 
 FORMAT = 1
 BLOCK = 512  # a tar header's size, and the unit that files are padded to
+BLANK = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
+BLANK_SUM = sum(BLANK[136:148] + b" " * 8 + BLANK[156:])  # its checksum counts as spaces
 
 # One record a sample in `index/NAME.idx`. The `.json` follows the `.jpg`; the checksum is of both.
 INDEX = np.dtype([("jpg_at", "<u8"), ("jpg_size", "<u4"), ("json_size", "<u4"), ("crc32", "<u4")])
@@ -73,12 +75,16 @@ def write_shard(samples: Iterable[Sample], root: str, name: str) -> dict[str, An
             records.append((out.size + BLOCK, len(sample.jpg), len(record), _checksum(sample.jpg, record)))
             files = {"jpg": sample.jpg, "json": record, "txt": sample.captions[0].encode(errors="replace")}
             for kind, data in files.items():
-                header = tarfile.TarInfo(f"{name}{number:07d}.{kind}")
-                header.size = len(data)
-                out.write(header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % BLOCK))
+                out.write(_header(f"{name}{number:07d}.{kind}", len(data)) + data + bytes(-len(data) % BLOCK))
         out.write(bytes(2 * BLOCK))
     storage.write(index_path(root, name), np.array(records, INDEX).tobytes())
     return {"name": name, "samples": len(records), "size": out.size, "sha256": out.hash.hexdigest()}
+
+
+def _header(name: str, size: int) -> bytes:
+    """`TarInfo.tobuf`, which would take a twentieth of a small picture's time."""
+    start = name.encode().ljust(100, b"\0") + BLANK[100:124] + b"%011o\0" % size
+    return start + BLANK[136:148] + b"%06o\0 " % (sum(start) + BLANK_SUM) + BLANK[156:]
 
 
 def read_shard(root: str, entry: dict[str, Any], verify: bool = True) -> Iterator[Sample]:

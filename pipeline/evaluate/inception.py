@@ -55,6 +55,11 @@ class GalipInception(nn.Module):
         return self.network(x / 255)
 
 
+def random_inception() -> nn.Module:
+    """For timing alone."""
+    return torchvision.models.inception_v3(init_weights=False).eval()
+
+
 def load_inception(protocol: str, file: str | None) -> tuple[Any, dict[str, str]]:
     """The network and its identity. Nothing else ever stands in for it."""
     name = posixpath.basename(SOURCES[protocol])

@@ -4,12 +4,15 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.losses import clip_cosine, generator_loss, mutual_information
 from ...models.towers import Features
 from ..config import Config
 from ..data.loader import Batch
+from ..errors import TigerError
+from ..launching import Replayed, keep_compiled
 from ..pretrained import Frozen
 from .backends.choice import make_learners
 from .backends.learner import Tensors
@@ -39,6 +42,7 @@ class Gan:
         if on_gpu:
             torch.backends.cudnn.benchmark = True
         if on_gpu if train.compile is None else train.compile:
+            keep_compiled(ranks.rank)
             torch._dynamo.config.optimize_ddp = False  # it cuts graphs at DDP's buckets, even within the penalty
             for module in (generator, self.towers, discriminator):  # `forward` alone: back ends' hooks stay outside
                 module.forward = torch.compile(module.forward, dynamic=False, fullgraph=True)  # type: ignore[method-assign]
@@ -51,6 +55,13 @@ class Gan:
         for learner, part in ((self.g, "generator_adam"), (self.d, "heads_adam")):
             if state and state[part]:
                 learner.load_adam_state(state[part])
+        self._update: Any = self.update
+        if train.cuda_graphs:
+            if not on_gpu or torch.distributed.is_initialized():
+                raise TigerError("train.cuda_graphs is for one GPU, with ddp and no launcher. Set it to false.")
+            for learner in (self.g, self.d):
+                learner.adam.param_groups[0]["capturable"] = True
+            self._update = Replayed(self.update)
 
     def state(self) -> dict[str, Tensors]:
         """Whole tensors, whatever the back end. All ranks call it together, and rank 0 gets a copy on the CPU."""
@@ -70,8 +81,16 @@ class Gan:
 
         A network whose gradient is not finite is left as it was, and `grad_norm/g` is then not finite.
         """
-        passes = self.passes
-        micro = [Batch(*tensors) for tensors in zip(*(tensor.chunk(passes) for tensor in batch), strict=True)]
+        train = self.train
+        half_life = min(train.ema_half_life, train.ema_ramp * step * train.batch_size)  # in pictures
+        if train.cuda_graphs:  # whose shapes are fixed
+            batch = batch._replace(tokens=F.pad(batch.tokens, (0, self.text.context - batch.tokens.shape[1])))
+        return self._update(batch.noise.new_full((), 1 - 0.5 ** (train.batch_size / half_life)), *batch)
+
+    def update(self, ema_rate: Tensor, *tensors: Tensor) -> Tensors:
+        """Everything that differs between steps is an argument, and under `ddp` nothing in it waits for the device."""
+        batch, passes = Batch(*tensors), self.passes
+        micro = [Batch(*chunks) for chunks in zip(*(tensor.chunk(passes) for tensor in batch), strict=True)]
         sentences = [self.text(part.tokens).to(part.noise.dtype) for part in micro]
         metrics: Tensors = defaultdict(lambda: batch.noise.new_zeros(()))
 
@@ -104,7 +123,7 @@ class Gan:
                 self.g.backward(loss * share, last=i == passes)
                 metrics["loss/g"] += loss.detach() / passes
         metrics["grad_norm/g"] = self.g.step()
-        self._average(step, taken=metrics["grad_norm/g"].isfinite())
+        self._average(ema_rate * metrics["grad_norm/g"].isfinite())
         return dict(metrics)
 
     def _draw(self, batch: Batch, sentence: Tensor, last: bool, to_learn: bool) -> tuple[Features, Tensor | None]:
@@ -116,9 +135,8 @@ class Gan:
     def _crops(self, crops: Tensor) -> Tensor | None:
         return crops if self.train.crop < 1 else None
 
-    def _average(self, step: int, taken: Tensor) -> None:
-        half_life = min(self.train.ema_half_life, self.train.ema_ramp * step * self.train.batch_size)  # in pictures
+    def _average(self, rate: Tensor) -> None:
         ema = list(self.ema.values())
         moves = torch._foreach_sub(list(self.g.pieces().values()), ema)
-        torch._foreach_mul_(moves, taken.to(ema[0].dtype) * (1 - 0.5 ** (self.train.batch_size / half_life)))
+        torch._foreach_mul_(moves, rate)
         torch._foreach_add_(ema, moves)

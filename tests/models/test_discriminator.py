@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tests import plain
 from tests.checks import assert_all_near, assert_near
 from tests.making import randomised
 from tiger_gan.models.discriminator import AdapterA, AdapterB, Assessor, Discriminator, SubDiscriminator
+from tiger_gan.pipeline.bench import plain
 
 GRIDS = {"clip": 7, "dino": 14}
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tests import plain
 from tests.checks import assert_all_near, assert_near
 from tests.making import randomised
 from tiger_gan.models.depthwise import DilatedDepthwise
 from tiger_gan.models.generator import Generator
+from tiger_gan.pipeline.bench import plain
 
 
 def gradients(generator, pictures):

@@ -36,7 +36,7 @@ def assert_equals_conv2d(function, inputs, upstream, tolerance):
 
 
 # Maps smaller than the reach, not square, with part-filled tiles of channels, and with several partial sums.
-@pytest.mark.parametrize("shape", [(2, 8, 8, 8), (3, 5, 4, 17), (1, 70, 9, 7), (2, 64, 17, 16), (1, 1, 13, 13)])
+@pytest.mark.parametrize("shape", [(2, 8, 8, 8), (3, 5, 4, 17), (1, 70, 9, 7), (2, 64, 26, 17), (1, 1, 13, 13)])
 def test_equals_conv2d_with_gradients(shape):
     assert_equals_conv2d(kernels.dilated_depthwise, *operands(shape), 1e-6)
 

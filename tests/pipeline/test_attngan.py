@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from tests import plain
 from tests.checks import assert_near, checksums
 from tests.making import DFGAN, SHORT, put, randomised, refusal, tiger
 from tiger_gan import Tiger
 from tiger_gan.pipeline.attngan import load_recurrent
+from tiger_gan.pipeline.bench import plain
 from tiger_gan.pipeline.config import Text
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.train.networks import build_generator

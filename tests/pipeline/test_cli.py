@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -80,10 +79,3 @@ def test_a_cut_shard_is_found_before_training(shards, tmp_path):
     copy = shutil.copytree(shards, tmp_path / "copy")
     put(copy, {"000000.tar": (shards / "000000.tar").read_bytes()[:-1]})
     assert "000000.tar is damaged" in refusal("train", *SHORT, "--data", copy, "--run", tmp_path / "run")
-
-
-def test_bench_reports_the_step(capsys):
-    tiger("bench", "--config", "tiny", "--steps", 2, "--train.micro_batch", 8)
-    report = json.loads(capsys.readouterr().out)
-    assert (report["batch_size"], report["micro_batches"]) == (16, 2)
-    assert report["pictures_per_second"] == pytest.approx(16 / report["seconds_per_step"], rel=0.02)

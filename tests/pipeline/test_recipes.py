@@ -10,7 +10,7 @@ from tiger_gan.pipeline.recipes import RECIPES, all_keys, dump_config, load_conf
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_stored_config_reads_back_the_same(name, tmp_path):
     config = load_config(name, ["--towers.dino", "null", "--tracking.prompts", "['1e3', 'a: ${b}', 'no']"])
-    assert list(config.used_towers) == ["clip"]
+    assert config.heads_used == (["pixels"] if name.startswith("dfgan") else ["clip"])
     assert load_config(str(put(tmp_path, {"config.yaml": dump_config(config)}) / "config.yaml")) == config
 
 

@@ -63,9 +63,12 @@ def test_shrinking_is_antialiased():
 
 @pytest.mark.parametrize("size", [(300, 200), (70, 100), (64, 64), (500, 90)])
 def test_the_fast_resize_is_pillows_bicubic(size, monkeypatch):
-    monkeypatch.setattr("simplejpeg.encode_jpeg", lambda pixels, *_, **__: pixels)
     noise = Image.fromarray(np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8))
-    found = for_shard(row(encoded(noise)), 64, 64)
+    data = encoded(noise)
+    monkeypatch.setattr(
+        Image.Image, "save", lambda self, file, *_, real=Image.Image.save, **__: real(self, file, "PNG")
+    )
+    found = np.asarray(stored(data))
     assert abs(found.astype(int) - ImageOps.fit(noise, found.shape[1::-1], Image.Resampling.BICUBIC)).max() <= 2
 
 

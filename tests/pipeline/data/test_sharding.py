@@ -1,5 +1,6 @@
 import hashlib
 import json
+import tarfile
 import threading
 from contextlib import suppress
 
@@ -126,3 +127,10 @@ def test_a_run_keeps_its_samples_when_more_links_are_fetched(web, tmp_path):
     assert len(stored(shard(source, tmp_path / "out", "--allow_private"))) == 40
     tiger(*command, tmp_path / "run", "--train.steps", 3)
     assert checksums(tmp_path / "run") == checksums(tmp_path / "whole")
+
+
+def test_headers_are_tarfiles_own(shards):
+    data = (shards / "000000.tar").read_bytes()
+    with tarfile.open(shards / "000000.tar") as tar:
+        assert [m.tobuf(tarfile.USTAR_FORMAT) for m in tar] == [data[m.offset : m.offset_data] for m in tar]
+        assert len(tar.getmembers()) == 120

@@ -2,10 +2,12 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests import plain
 from tests.checks import assert_all_near, assert_near
 from tests.making import random_batch, random_state
+from tiger_gan import Tiger
+from tiger_gan.pipeline.bench import plain
 from tiger_gan.pipeline.pretrained import load_frozen
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.train.ranks import Ranks
@@ -76,3 +78,33 @@ def test_compiled_bf16_follows_fp32(quick_compile):
 def test_the_gpu_path_follows_the_cpu():
     fast, exact = first_gradients(device=torch.device("cuda")), first_gradients()
     assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it takes a GPU, and `make test-gpu`")
+def test_steps_replayed_from_a_cuda_graph_follow_launched_ones():
+    def losses(graphs):
+        config, _, gan = make(f"--train.cuda_graphs={graphs}", device=torch.device("cuda"))
+        return [
+            float(gan.step(random_batch(config, step).to(gan.ranks.device), step)["loss/d"]) for step in range(1, 8)
+        ]
+
+    assert losses(True) == pytest.approx(losses(False), rel=0.03)
+
+
+def test_a_step_never_reads_a_value_back_from_the_device():
+    """That would stall a GPU, and a CUDA graph could not hold it. A picture's pass is held to the same."""
+    config, frozen, gan = make("--train.micro_batch=4")
+    gan.step(batch := random_batch(config, 1), 1)
+    tiger, seen = Tiger.from_weights(config, gan.state()["ema"], frozen.text, CPU), set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            seen.add(operation)
+            return operation(*arguments, **options or {})
+
+    with Watching():
+        gan.step(batch, 2)
+        tiger.paint(batch.tokens, batch.noise)
+    waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    # Indexing has that tag for masks, and ours is by numbers.
+    assert {operation for operation in seen if waiting & set(operation.tags)} == {torch.ops.aten.index.Tensor}

@@ -1,18 +1,33 @@
-"""The model as the paper writes it, with none of the rewrites, on the product's parameters."""
+"""The model as the paper writes it, with none of the rewrites, on the product's parameters.
+
+The tests hold the fast path equal to it, and `tiger bench` times the two side by side.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
+from ...models.towers import Features, crop
+from ..config import Train
+from ..data.loader import Batch
+from ..pretrained import Frozen
 
 
-def lrelu(x):
+def lrelu(x: Tensor) -> Tensor:
     return F.leaky_relu(x, 0.2)
 
 
-def conv(layer, x, **options):
+def conv(layer: Any, x: Tensor, **options: Any) -> Tensor:
     return F.conv2d(x, layer.weight, layer.bias, **options)
 
 
-def generate(generator, noise, sentence):
+def encode(text: Any, tokens: Tensor) -> Tensor:
+    return text(F.pad(tokens, (0, text.context - tokens.shape[1])))
+
+
+def generate(generator: Any, noise: Tensor, sentence: Tensor) -> Tensor:
     condition = torch.cat([noise, sentence], 1)
     x = generator.stem(noise).view(len(noise), 4, 4, -1).permute(0, 3, 1, 2).contiguous()
     for block in generator.blocks:
@@ -30,18 +45,25 @@ def generate(generator, noise, sentence):
     return x.tanh() if generator.tanh else x
 
 
-def residual(block, x):
+def see(frozen: Frozen, pictures: Tensor, crops: Tensor | None) -> tuple[Features, Tensor]:
+    """Every tower, to its end."""
+    pictures = pictures if crops is None else crop(pictures, crops)
+    seen = {name: tower(pictures, pooled=True) for name, tower in frozen.towers.items()}
+    return {name: maps for name, (maps, _) in seen.items()}, seen["clip"][1]
+
+
+def residual(block: Any, x: Tensor) -> Tensor:
     return block.shortcut(x) + block.gain * lrelu(block.second(lrelu(block.first(x))))
 
 
-def score(head, maps, sentence):
+def score(head: Any, maps: list[Tensor], sentence: Tensor) -> Tensor:
     adapter, assessor = head.adapter, head.assessor
     if hasattr(adapter, "gains"):
         x = maps[0]
         for block, gain, level in zip(adapter.blocks, adapter.gains, maps[1:], strict=True):
             x = residual(block, x) + gain * level
     else:
-        x = sum(lrelu(layer(level)) for layer, level in zip(adapter.convs, maps, strict=True))
+        x = torch.stack([lrelu(layer(level)) for layer, level in zip(adapter.convs, maps, strict=True)]).sum(0)
     x = residual(adapter.last, x)
     tiled = sentence[..., None, None].expand(-1, -1, *x.shape[2:])
     result = assessor.score(lrelu(assessor.joint(torch.cat([x, tiled], 1)))).mean((1, 2, 3))
@@ -50,8 +72,8 @@ def score(head, maps, sentence):
     return result
 
 
-def discriminator_loss(discriminator, real, fake, sentence, wrong):
-    total = 0
+def discriminator_loss(discriminator: Any, real: Features, fake: Features, sentence: Tensor, wrong: Tensor) -> Tensor:
+    total = sentence.new_zeros(())
     for name, head in discriminator.heads.items():
         inputs = [x.detach().requires_grad_() for x in (*real[name], sentence)]
         matched = score(head, inputs[:-1], inputs[-1])
@@ -65,21 +87,24 @@ def discriminator_loss(discriminator, real, fake, sentence, wrong):
     return total
 
 
-def step(generator, discriminator, adam_g, adam_d, frozen, batch, train):
-    sentence = frozen.text(batch.tokens)
+def step(
+    generator: Any, discriminator: Any, adam_g: Any, adam_d: Any, frozen: Frozen, batch: Batch, train: Train
+) -> tuple[Tensor, Tensor]:
+    """For TIGER's own kind of model: tower heads with the adapters A and B, and the cosine."""
+    sentence = encode(frozen.text, batch.tokens)
     neighbours = [i - 1 if i % train.group_size else i + train.group_size - 1 for i in range(len(sentence))]
-    real, _ = frozen.towers(batch.pictures.to(sentence.dtype) / 255 * 2 - 1, batch.real_crops, True)
+    real_crops, fake_crops = (batch.real_crops, batch.fake_crops) if train.crop < 1 else (None, None)
+    real, _ = see(frozen, batch.pictures.to(sentence.dtype) / 255 * 2 - 1, real_crops)
     with torch.no_grad():
-        fake, _ = frozen.towers(generate(generator, batch.noise, sentence), batch.fake_crops, True)
+        fake, _ = see(frozen, generate(generator, batch.noise, sentence), fake_crops)
     adam_d.zero_grad()
     loss_d = discriminator_loss(discriminator, real, fake, sentence, sentence[neighbours])
     loss_d.backward()
     adam_d.step()
 
-    fake, embedding = frozen.towers(generate(generator, batch.noise, sentence), batch.fake_crops, True)
-    adversarial = -sum(
-        head.weight * score(head, fake[name], sentence).mean() for name, head in discriminator.heads.items()
-    )
+    fake, embedding = see(frozen, generate(generator, batch.noise, sentence), fake_crops)
+    heads = discriminator.heads.items()
+    adversarial = -sum(head.weight * score(head, fake[name], sentence).mean() for name, head in heads)
     cosine = ((embedding * sentence).sum(1) / embedding.norm(dim=1) / sentence.norm(dim=1)).mean()
     adam_g.zero_grad()
     loss_g = adversarial - train.clip_weight * cosine
