@@ -38,7 +38,7 @@ def inspect_run(run: Run) -> Iterator[str]:
 
 def score_lines(series: Series) -> Iterator[str]:
     for step, result in series.results.items():
-        yield f"Scores {series.number:<4} step {step}  {_figures(result['scores'])}"
+        yield f"Scores {series.number:<4} step {step}  {_figures(result['scores'] | result.get('cost', {}))}"
 
 
 def _figures(values: dict[str, float]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from .train.checkpoint import Checkpoint
 
 # The package's own code goes with the model, since it is on no registry.
 NEEDS = ("torch", "torchvision", "open_clip_torch", "timm", "pydantic", "ruamel.yaml", "fsspec", "psutil", "mlflow")
+NEEDS += ("braceexpand",)
+warnings.filterwarnings("ignore", message=".*An input example was not provided")  # one would draw, in the job
 
 
 def model_name(run: Run) -> str:

@@ -86,7 +86,7 @@ class Run:
             raise TigerError(f"{self.root} already holds something that is not a run. Name a new or empty folder.")
         if not (latest := self.latest()):
             return
-        old, new = latest.config.flat(), config.flat()
+        old, new = ({**side.flat(), "the text encoder": side.text_name} for side in (latest.config, config))
         keys = sorted(key for key in old | new if old.get(key) != new.get(key) and not key.startswith(MAY_CHANGE))
         if keys:
             changes = "; ".join(f"{key} is {old.get(key)} there and {new.get(key)} here" for key in keys[:4])

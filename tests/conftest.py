@@ -20,6 +20,10 @@ pytest.register_assert_rewrite("tests.checks", "tests.making")
 pytest_plugins = ["tests.servers"]
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))  # or one would be left running alone at the end
+
+
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
     """An image folder with 40 training and 10 test pictures."""

@@ -25,3 +25,8 @@ def test_a_stored_run_goes_on_along_the_same_curve(folder, tmp_path):
     tiger("train", "--config", run / "config.yaml", "--data", folder / "shards", "--run", run, "--train.steps", 4)
     found = [[record["loss/d"], record["loss/g"]] for record in logged(run)[2:]]
     assert np.array(found) == pytest.approx(np.array(json.loads((folder / "next_losses.json").read_text())), rel=1e-4)
+
+
+@RELEASED
+def test_a_stored_export_draws_its_runs_picture(folder):
+    assert Tiger.load(folder / "export").generate("a red bird") == Tiger.load(folder / "run").generate("a red bird")

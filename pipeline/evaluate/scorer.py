@@ -90,6 +90,12 @@ class Scorer:
         scores = self._measure(drawn, self._sentences, rivals, pairs)
         return {"scores": scores, "protocol": {**protocol, "checkpoint": checkpoint.path, "step": checkpoint.step}}
 
+    def cost(self, checkpoint: Checkpoint) -> dict[str, float]:
+        """The other columns of the paper's Table 2."""
+        (seconds,) = self.pool.each("seconds_per_picture", [(checkpoint, self.captions.texts[0])])
+        known = {"parameters": checkpoint.record.get("parameters"), "data": checkpoint.record["data"]["samples"]}
+        return {**{key: value for key, value in known.items() if value}, "seconds_per_picture": seconds}
+
     def score_pictures(self, source: Source, name: str) -> dict[str, Any]:
         """Another model's, which are read as the reference is."""
         found = self._read("Pictures", source, list(self.identities), None, captioned=False)

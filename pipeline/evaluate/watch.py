@@ -34,7 +34,9 @@ def watch(scorer: Scorer, run: Run, last_step: int, stop: threading.Event | None
             try:
                 if not run.has_checkpoint(step):
                     continue
-                result = scorer.score(Checkpoint(run.checkpoint_path(step)), quiet=stop is not None)
+                result = scorer.score(checkpoint := Checkpoint(run.checkpoint_path(step)), quiet=stop is not None)
+                if step == last_step:  # when training no longer shares the device
+                    result["cost"] = scorer.cost(checkpoint)
                 storage.write_json(run.score_path(series, step), {**result, "time": time.time()})
             except Damaged as error:
                 run.note(f"Step {step} is not scored: {error}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import timeit
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,6 +23,7 @@ from ..config import METRICS, Config
 from ..data.pictures import square
 from ..data.sources.rows import Part, Rejected, Row
 from ..drawing import Tiger, load_text
+from ..launching import WARM_CALLS
 from ..train.checkpoint import Checkpoint
 from ..train.ranks import best_device
 from .judges import Judge, load_judge
@@ -62,12 +64,7 @@ class Worker:
 
     def drawn(self, checkpoint: Checkpoint, prompts: Sequence[str], first: int, again: bool) -> Features:
         """Each picture is drawn once, for all the judges. Those drawn `again` have other noise, for diversity."""
-        if not self._model or self._model[0] != checkpoint.record["sha256"]:
-            self._text = self._text or load_text(checkpoint)
-            weights = checkpoint.tensors("ema" if self.settings.weights == "ema" else "generator")
-            tiger = Tiger.from_weights(checkpoint.config, weights, self._text, self.device)
-            self._model = checkpoint.record["sha256"], tiger
-        tiger, purpose = self._model[1], Purpose.SCORE_AGAIN if again else Purpose.SCORE_NOISE
+        tiger, purpose = self._tiger(checkpoint), Purpose.SCORE_AGAIN if again else Purpose.SCORE_NOISE
 
         def batches() -> Iterator[Tensor]:
             for numbers in self._batched(range(len(prompts))):
@@ -76,6 +73,17 @@ class Worker:
                 yield pictures.permute(0, 3, 1, 2)
 
         return self._embed(batches(), ["dino"] if again else self.judges)
+
+    def seconds_per_picture(self, checkpoint: Checkpoint, prompt: str) -> float:
+        tiger = self._tiger(checkpoint)
+        return min(timeit.repeat(lambda: tiger.generate(prompt), number=1, repeat=WARM_CALLS + 3))
+
+    def _tiger(self, checkpoint: Checkpoint) -> Tiger:
+        if not self._model or self._model[0] != checkpoint.record["sha256"]:
+            self._text = self._text or load_text(checkpoint)
+            weights = checkpoint.tensors("ema" if self.settings.weights == "ema" else "generator")
+            self._model = checkpoint.record["sha256"], Tiger.from_weights(checkpoint.config, weights, self._text, self.device)
+        return self._model[1]
 
     @torch.no_grad()
     def sentences(self, captions: Sequence[str]) -> Features:

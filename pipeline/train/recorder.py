@@ -37,6 +37,7 @@ class Recorder:
             "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.samples},
         }
         self.extras = frozen.to_store
+        self.frozen_parameters = sum(p.numel() for network in (frozen.text, frozen.towers) for p in network.parameters())
         self._pool = ThreadPoolExecutor(1, "tiger-recorder")
         self._pending: deque[Future[None]] = deque()
         self._log = log
@@ -63,12 +64,12 @@ class Recorder:
         self._log += line
 
     def _save(self, state: dict[str, Tensors], pictures: list[np.ndarray], step: int) -> None:
-        png = io.BytesIO()
+        trained = sum(tensor.numel() for part in ("generator", "heads") for tensor in state[part].values())
+        png, record = io.BytesIO(), {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
         captioned_grid(self.prompts, pictures).save(png, "PNG")
         storage.write(self.run.grid_path(step), png.getvalue())
         save_checkpoint(
-            self.run.checkpoint_path(step), {**state, **self.extras}, self._log, {"step": step, **self.record}
-        )
+            self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)
         if step and np.std(pictures, axis=0, dtype=np.float32).mean() < COLLAPSED:
             self.run.note(
                 f"The generator has collapsed: at step {step} it draws one picture for all captions and noise."

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.making import BIN, ROOT, SHORT, coco_folder, logged, put, run_process, sample_tar, tiger
@@ -16,6 +18,7 @@ def test_a_submitted_job_shards_trains_on_two_workers_scores_and_fills_mlflow(tm
         submit = [BIN / "ray", "job", "submit", "--working-dir", ".", "--", "launch/pretrain_cc12m.py"]
         output = run_process(*submit, *flags, env=environment, cwd=ROOT).stdout
     assert "Starting 2 CPU worker(s)" in output
+    assert re.search(r"step 6 +fd_dinov2 .* parameters \d+ +data 40 +seconds_per_picture 0\.\d", output)
     client, tracked = only_run(run)
     assert tracked.info.status == "FINISHED"
     for key in ("eval/fd_dinov2", "eval/clip_score"):

@@ -76,7 +76,7 @@ def test_two_ranks_equal_one_process(backend, accumulating, tmp_path):
 def test_dfgan_on_two_ranks_equals_one_process(backend, tmp_path):
     (dtype, tolerance), flags = precision(backend), (*DFGAN, "--pixels.two_way=true")
     found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], ACCUMULATING, *flags), dtype, 2)[0]
-    assert_same(found, alone(dtype, flags, steps=2), tolerance)
+    assert_same(found, alone(dtype, flags, steps=2), 10 * tolerance)  # its biases' gradients sum over every pixel
 
 
 def test_infonce_does_not_depend_on_the_ranks(tmp_path):

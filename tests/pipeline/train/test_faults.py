@@ -138,6 +138,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(trained, shards, tmp_path):
         run_process("umount", "--lazy", tmp_path)
 
 
+@pytest.mark.long
 def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server, bucket, shards, tmp_path):
     for name in storage.sizes(str(shards)):
         storage.write(f"{bucket}/shards/{name}", (shards / name).read_bytes())

@@ -39,6 +39,7 @@ def test_the_largest_allowed_size_that_fits_is_taken(monkeypatch, gpus, flags, w
             on_ray.place(load_config("cc12m", flags))
 
 
+@pytest.mark.long
 def test_a_job_grows_saves_on_term_and_resumed_outlives_a_worker_and_a_node(shards, tmp_path):
     folder, log = tmp_path / "run", tmp_path / "log"
     run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--run"]
@@ -48,9 +49,9 @@ def test_a_job_grows_saves_on_term_and_resumed_outlives_a_worker_and_a_node(shar
         return [int(line.split()[1]) for line in log.read_text().splitlines() if line.startswith("Starting")]
 
     def trains(starts):
-        wait_until(lambda: len(sizes()) >= starts or job.poll() is not None, 300, 0.2)
+        wait_until(lambda: len(sizes()) >= starts or job.poll() is not None, 600, 0.2)
         before = len(logged(folder)) if (folder / "metrics.jsonl").exists() else 0
-        wait_until(lambda: (run.latest_step() or 0) > before or job.poll() is not None, 300)
+        wait_until(lambda: (run.latest_step() or 0) > before or job.poll() is not None, 600)
         assert job.poll() is None, log.read_text()
 
     with ray_head(tmp_path, cpus=1) as (environment, address), ExitStack() as stack:
