@@ -1,6 +1,6 @@
 """Our FID beside saving the same pictures as PNGs and calling clean-fid on the folder. Both have the reference cached.
 
-    python benchmarks/scoring.py MODEL REFERENCE SAMPLES FOLDER/inception-2015-12-05.pt
+python benchmarks/scoring.py MODEL REFERENCE SAMPLES FOLDER/inception-2015-12-05.pt
 """
 
 import json
@@ -49,7 +49,9 @@ def main(model: str, reference: str, samples: str, weights: str) -> None:
         times.append(time.perf_counter())
     tiger_seconds, features, formula = np.diff(times).round(1).tolist()
     seconds = {"tiger": tiger_seconds, "clean-fid's features": features, "clean-fid's formula": formula}
-    print(json.dumps({"fid": [ours, theirs], "seconds": seconds, "ratio": round((features + formula) / tiger_seconds, 2)}))
+    print(
+        json.dumps({"fid": [ours, theirs], "seconds": seconds, "ratio": round((features + formula) / tiger_seconds, 2)})
+    )
 
 
 if __name__ == "__main__":

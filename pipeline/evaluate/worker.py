@@ -82,7 +82,10 @@ class Worker:
         if not self._model or self._model[0] != checkpoint.record["sha256"]:
             self._text = self._text or load_text(checkpoint)
             weights = checkpoint.tensors("ema" if self.settings.weights == "ema" else "generator")
-            self._model = checkpoint.record["sha256"], Tiger.from_weights(checkpoint.config, weights, self._text, self.device)
+            self._model = (
+                checkpoint.record["sha256"],
+                Tiger.from_weights(checkpoint.config, weights, self._text, self.device),
+            )
         return self._model[1]
 
     @torch.no_grad()

@@ -37,7 +37,9 @@ class Recorder:
             "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.samples},
         }
         self.extras = frozen.to_store
-        self.frozen_parameters = sum(p.numel() for network in (frozen.text, frozen.towers) for p in network.parameters())
+        self.frozen_parameters = sum(
+            p.numel() for network in (frozen.text, frozen.towers) for p in network.parameters()
+        )
         self._pool = ThreadPoolExecutor(1, "tiger-recorder")
         self._pending: deque[Future[None]] = deque()
         self._log = log
@@ -68,8 +70,7 @@ class Recorder:
         png, record = io.BytesIO(), {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
         captioned_grid(self.prompts, pictures).save(png, "PNG")
         storage.write(self.run.grid_path(step), png.getvalue())
-        save_checkpoint(
-            self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)
+        save_checkpoint(self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)
         if step and np.std(pictures, axis=0, dtype=np.float32).mean() < COLLAPSED:
             self.run.note(
                 f"The generator has collapsed: at step {step} it draws one picture for all captions and noise."

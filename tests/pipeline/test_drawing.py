@@ -7,8 +7,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from tests.making import BIN, contents, put, refusal, run_process, tiger
+from tests.checks import assert_near
+from tests.making import BIN, contents, put, randomised, refusal, run_process, tiger
 from tiger_gan import Tiger, TigerError
+from tiger_gan.pipeline.bench import plain
+from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.train.networks import build_generator
 
 
 def near(a, b):
@@ -103,3 +107,10 @@ def test_a_grid_has_every_picture(trained, tmp_path):
     last = Tiger.load(trained).generate("a train", 1)[0].resize((128, 128))
     assert near(Image.open(tmp_path / "grid.png").crop((408, 12, 536, 140)), last)
     assert "can hold 1,024" in refusal("generate", trained, "a", "--count", 2000, "--out", tmp_path, "--grid")
+
+
+def test_compiled_drawing_in_bf16_follows_the_plain_formula(quick_compile):
+    generator = randomised(build_generator(load_config("tiny"), 32, bf16=True))
+    noise, sentence = torch.randn(2, 100), torch.randn(2, 32)
+    expected = plain.generate(generator, noise, sentence)
+    assert_near(torch.compile(generator.for_drawing(), fullgraph=True)(noise, sentence), expected, 0.05)
