@@ -12,8 +12,18 @@ from .run import Run
 from .train.checkpoint import Checkpoint
 
 # The package's own code goes with the model, since it is on no registry.
-NEEDS = ("torch", "torchvision", "open_clip_torch", "timm", "pydantic", "ruamel.yaml", "fsspec", "psutil", "mlflow")
-NEEDS += ("braceexpand",)
+NEEDS = (
+    "torch",
+    "torchvision",
+    "open_clip_torch",
+    "timm",
+    "pydantic",
+    "ruamel.yaml",
+    "fsspec",
+    "psutil",
+    "mlflow",
+    "braceexpand",
+)
 warnings.filterwarnings("ignore", message=".*An input example was not provided")  # one would draw, in the job
 
 

@@ -130,7 +130,8 @@ def _without_header(sample: list[str], path: str, columns: Columns) -> _Form:
                 shapes[separator, places[0], len(cells)] += 1
     # In a list of bare URLs, the few with a comma are not a URL and a caption.
     if not shapes or 2 * max(shapes.values()) < sum("://" in line for line in sample):
-        raise TigerError(f"{path} has no header with the columns `{columns.usual}` and `text`. Add one.")
+        wanted = "column `text`" if columns.usual == "text" else f"columns `{columns.usual}` and `text`"
+        raise TigerError(f"{path} has no header with the {wanted}. Add one.")
     # Only a tab cannot be part of a URL.
     (best, count), *others = sorted(shapes.items(), key=lambda item: (-item[1], item[0][0] != "\t"))
     separator, place, width = best
