@@ -86,7 +86,7 @@ class GlobalFusion(nn.Sequential):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x) if len(self) else x
+        return super().forward(x).add_(x) if len(self) else x
 
 
 class HFBlock(nn.Module):
@@ -107,7 +107,7 @@ class HFBlock(nn.Module):
         shortcut = self.shortcut(x)
         with torch.autocast(x.device.type, enabled=False):  # CUDA's autocast would widen the upsampled map to fp32
             shortcut = F.interpolate(shortcut, scale_factor=2.0)
-        return self.fusion(branch) + shortcut
+        return self.fusion(branch).add_(shortcut)
 
 
 def level_widths(size: int, width: int) -> list[int]:
@@ -155,5 +155,5 @@ class Generator(nn.Module):
             x = self.stem(noise).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)  # (batch, width, 4, 4), channels-last
             for block in self.blocks:
                 x = block(x, condition)
-            x = self.to_rgb(F.leaky_relu(x, SLOPE)).to(noise.dtype)
+            x = self.to_rgb(F.leaky_relu(x, SLOPE, inplace=True)).to(noise.dtype)
         return x.tanh() if self.tanh else x
