@@ -31,6 +31,8 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
     with Guard(run, ranks, config.parallel.timeout) as guard:
         # Rank 0 chooses: on a network disk, the others may not yet see what it sees.
         latest = ranks.gather(run.latest() if ranks.rank == 0 else None)[0]
+        if len(set(ranks.gather(shards.fingerprint))) > 1:  # as when more links were fetched while they started
+            raise TigerError(f"The ranks see different samples in {shards.root}. Run the same command again.")
         with ranks.one_per_node_first():
             frozen, state = _frozen_and_state(config, latest)
         start, steps = latest.step if latest else 0, config.train.steps

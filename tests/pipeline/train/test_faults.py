@@ -9,11 +9,14 @@ import pytest
 import torch
 
 from tests.checks import checksums
-from tests.forking import exit_codes, fork_launched, fork_tiger
-from tests.making import SHORT, logged, put, refusal, run_process, tiger, wait_until
+from tests.forking import exit_codes, fork_launched, fork_tiger, on_ranks
+from tests.making import ROOT, SHORT, logged, put, refusal, run_process, tiger, wait_until
 from tests.servers import free_ports, mlflow_server, need_root
 from tests.tracked import history, only_run
+from tiger_gan import TigerError
 from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.data.shards import Shards
+from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.run import LogFollower, Run, find_checkpoint
 from tiger_gan.pipeline.train import loop, step
 
@@ -190,3 +193,17 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
             assert [number for number, _ in found] == steps_logged(run.root)
             assert key.startswith("speed/") or found == [(r["step"], r[key]) for r in logged(tmp_path / "whole")]
         assert "loss/g" in tracked.data.metrics
+
+
+def train_on_its_own_data(ranks, folders, run):
+    with pytest.raises(TigerError, match="see different samples"):
+        loop.train(load_config("tiny"), Shards(folders[ranks.rank]), Run(run), (), ranks)
+    return True
+
+
+def test_ranks_that_see_different_data_do_not_train(shards, tmp_path):
+    folders = str(shards), str(ROOT / "tests/released/1/shards")
+    assert (
+        on_ranks(tmp_path, 2, train_on_its_own_data, folders, str(put(tmp_path / "run", {"run.json": ""})))
+        == [True] * 2
+    )
