@@ -1,27 +1,24 @@
-"""Global fusion's dilated depthwise convolution, for which torch has no fast kernel."""
-
-from importlib.util import find_spec
+"""Global fusion's depthwise convolutions. torch's dilated one is slow, and torch.compile transposes for the other."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-HAS_TRITON = find_spec("triton") is not None  # torch brings it on Linux only
-if HAS_TRITON:
-    from .kernels import dilated_depthwise
+from . import kernels
 
 
-class DilatedDepthwise(nn.Conv2d):
-    """5x5 taps, 3 pixels apart, one filter per channel."""
+class Depthwise(nn.Conv2d):
+    """One filter per channel: 3x3 taps side by side, or if `dilated`, 5x5 taps 3 pixels apart."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, width, 5, padding=6, dilation=3, groups=width)
+    def __init__(self, width: int, dilated: bool) -> None:
+        size, dilation = (5, 3) if dilated else (3, 1)
+        super().__init__(width, width, size, padding=size // 2 * dilation, dilation=dilation, groups=width)
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.bias is not None
-        if x.is_cuda and HAS_TRITON:
-            return dilated_depthwise(x, self.weight, self.bias)
-        if torch.compiler.is_exporting():  # another runtime has its own kernel
+        if kernels.apply_to(x):
+            return kernels.depthwise.convolve(x, self.weight, self.bias, self.dilation[0])
+        if self.dilation[0] == 1 or torch.compiler.is_exporting():  # another runtime has its own kernel
             return super().forward(x)
         # Never in bf16: on some CPUs, with channels-last maps, the weight's gradient comes out as garbage.
         with torch.autocast(x.device.type, enabled=False):

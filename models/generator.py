@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .depthwise import DilatedDepthwise
-
-SLOPE = 0.2
+from .convolution import arrange, convolve
+from .depthwise import Depthwise
+from .modulation import SLOPE, modulate
 
 
 def _mlp(condition_dim: int, width: int, start: float) -> nn.Sequential:
@@ -41,17 +41,10 @@ class DeepFusion(nn.Module):
 
     def arranged(self) -> list[Tensor]:
         """The weights as `forward` uses them: the kernel, and each layer of the four MLPs stacked."""
-        kernel: Tensor = self.conv.weight
-        if self.upsample:
-            # An input pixel fills a 2x2 square, so it meets the sum of the kernel at four shifts. That is one 4x4
-            # transposed convolution, with 4/9 of the arithmetic.
-            kernel = F.pad(kernel.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))  # (in, out, 5, 5)
-            kernel = kernel[:, :, 1:] + kernel[:, :, :-1]
-            kernel = kernel[:, :, :, 1:] + kernel[:, :, :, :-1]  # (in, out, 4, 4)
         mlps: list[Any] = [mlp for affine in self.affines for mlp in (affine.scale, affine.shift)]
         first, second = ([mlp[i] for mlp in mlps] for i in (0, 2))
         return [
-            kernel,
+            arrange(self.conv.weight, self.upsample),
             torch.cat([layer.weight for layer in first]),
             torch.cat([layer.bias for layer in first]),
             torch.stack([layer.weight for layer in second]),
@@ -59,14 +52,12 @@ class DeepFusion(nn.Module):
         ]
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        kernel, weight, bias, last_weight, last_bias = self.fixed or self.arranged()
+        weights = self.fixed if self.fixed and not torch.compiler.is_exporting() else self.arranged()
+        kernel, weight, bias, last_weight, last_bias = weights
         hidden = F.relu(F.linear(condition, weight, bias)).unflatten(1, (4, -1)).transpose(0, 1)  # (4, batch, width)
-        values = torch.baddbmm(last_bias[:, None], hidden, last_weight.mT)[..., None, None]
-        for scale, shift in ((values[0], values[1]), (values[2], values[3])):
-            x = F.leaky_relu(torch.addcmul(shift, x, scale), SLOPE, inplace=True)
-        if self.upsample:
-            return F.conv_transpose2d(x, kernel, self.conv.bias, stride=2, padding=1)
-        return F.conv2d(x, kernel, self.conv.bias, padding=1)
+        values = torch.baddbmm(last_bias[:, None], hidden, last_weight.mT)
+        assert self.conv.bias is not None
+        return convolve(modulate(x, values), kernel, self.conv.bias, self.upsample)
 
 
 class GlobalFusion(nn.Sequential):
@@ -77,8 +68,8 @@ class GlobalFusion(nn.Sequential):
 
     def __init__(self, width: int, parts: Sequence[str]) -> None:
         makers = {
-            "local": lambda: nn.Conv2d(width, width, 3, padding=1, groups=width),
-            "dilated": lambda: DilatedDepthwise(width),
+            "local": lambda: Depthwise(width, dilated=False),
+            "dilated": lambda: Depthwise(width, dilated=True),
             "mix": lambda: nn.Conv2d(width, width, 1),
         }
         super().__init__(OrderedDict((part, makers[part]()) for part in parts))
@@ -104,10 +95,14 @@ class HFBlock(nn.Module):
         branch = x
         for deep in self.deep:
             branch = deep(branch, condition)
-        shortcut = self.shortcut(x)
-        with torch.autocast(x.device.type, enabled=False):  # CUDA's autocast would widen the upsampled map to fp32
-            shortcut = F.interpolate(shortcut, scale_factor=2.0)
-        return self.fusion(branch).add_(shortcut)
+        return _add_upsampled(self.fusion(branch), self.shortcut(x))
+
+
+def _add_upsampled(large: Tensor, small: Tensor) -> Tensor:
+    """By broadcasting, whose gradient is a sum. Compiled, that of `interpolate` is scattered with atomics, in fp32."""
+    squares = large.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # (batch, rows, 2, columns, 2, C)
+    squares = squares + small.permute(0, 2, 3, 1)[:, :, None, :, None]
+    return squares.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
 
 def level_widths(size: int, width: int) -> list[int]:
@@ -142,15 +137,21 @@ class Generator(nn.Module):
     def for_drawing(self) -> Self:
         """Arranges the weights once, where they are now, and not in every call. It cannot be trained afterwards."""
         dtype = torch.bfloat16 if self.bf16 else self.stem.weight.dtype
-        for module in self.requires_grad_(False).modules():
-            if isinstance(module, DeepFusion):
-                kernel, *rest = (tensor.to(dtype) for tensor in module.arranged())
-                module.fixed = [kernel.contiguous(memory_format=torch.channels_last), *rest]
+        with self._autocast():
+            for module in self.requires_grad_(False).modules():
+                if isinstance(module, DeepFusion):
+                    module.fixed = [
+                        tensor.to(dtype, memory_format=torch.channels_last if tensor.ndim == 4 else None)
+                        for tensor in module.arranged()
+                    ]
         return self
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.stem.weight.device.type, torch.bfloat16, enabled=self.bf16)
 
     def forward(self, noise: Tensor, sentence: Tensor) -> Tensor:
         # Autocast is entered here because DeepSpeed switches off one that is entered around its engine.
-        with torch.autocast(noise.device.type, torch.bfloat16, enabled=self.bf16):
+        with self._autocast():
             condition = torch.cat([noise, sentence], dim=1)
             x = self.stem(noise).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)  # (batch, width, 4, 4), channels-last
             for block in self.blocks:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .generator import SLOPE, level_widths
+from .generator import level_widths
+from .modulation import SLOPE
 
 
 class DownBlock(nn.Module):

@@ -45,12 +45,16 @@ class Patches(nn.Module):
         return F.linear(x.permute(0, 2, 4, 1, 3, 5).flatten(3), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
+def resized(pictures: Tensor, size: int) -> Tensor:
+    if pictures.shape[-1] == size:
+        return pictures
+    # Shrinking by 2 or more, plain bilinear skips pixels, and the generator would never learn those.
+    return F.interpolate(pictures, size, mode="bilinear", antialias=pictures.shape[-1] >= 2 * size)
+
+
 def prepared(pictures: Tensor, size: int, normalisation: Mapping[str, Any]) -> Tensor:
     """Pictures of any size in [-1, 1], as a tower was trained to take them."""
-    if pictures.shape[-1] != size:
-        # Shrinking by 2 or more, plain bilinear skips pixels, and the generator would never learn those.
-        pictures = F.interpolate(pictures, size, mode="bilinear", antialias=pictures.shape[-1] >= 2 * size)
-    channels = zip(pictures.unbind(1), normalisation["mean"], normalisation["std"], strict=True)
+    channels = zip(resized(pictures, size).unbind(1), normalisation["mean"], normalisation["std"], strict=True)
     return torch.stack([((channel + 1) / 2 - mean) / std for channel, mean, std in channels], dim=1)
 
 
@@ -158,11 +162,14 @@ class Towers(nn.ModuleDict):
         if crops is not None:
             pictures = crop(pictures, crops)
         features, embedding = {"pixels": [pictures]} if self.pixels else {}, None
-        for name, tower in self.items():
+        sizes = {self.tower(name).size: None for name in self}
+        by_size = {size: resized(pictures, size) for size in sizes}
+        for name in self:
+            tower = self.tower(name)
             if name == "clip" and pooled:
-                maps, embedding = tower(pictures, True)
+                maps, embedding = tower(by_size[tower.size], True)
             else:
-                maps = tower(pictures)[0] if tower.layers else []
+                maps = tower(by_size[tower.size])[0] if tower.layers else []
             if maps:
                 features[name] = maps
         return features, embedding

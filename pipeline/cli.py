@@ -175,6 +175,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=_at_least(1), help="training steps to time, after the warm-up (default: a few seconds' worth)")
     add("--only", help="any of training,drawing,scoring,sharding,loading (default: all)")
     add("--plain", action="store_true", help="also time the plain fp32 formula, for the step and for a picture")
+    add("--profile", action="store_true", help="also list the step's largest costs, by kernel")
     add("--compile", action="store_true", help="draw with the compiled generator")
     add("--table", action="store_true", help="on a GPU: check the kernels, and time whole jobs, in 8 minutes at most")
     return parser

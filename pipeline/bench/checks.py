@@ -1,10 +1,15 @@
 """Holds this device's fast paths to the plain formula. Each figure is an error relative to the plain result's norm."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...models.depthwise import DilatedDepthwise
+from ...models import kernels
+from ...models.depthwise import Depthwise
+from ...models.modulation import modulate
 from ..config import Config
 from ..drawing import Tiger
 from ..errors import TigerError
@@ -18,11 +23,12 @@ PICTURE_ERROR = 0.05  # of a whole generator in bf16
 
 
 def check(config: Config, device: torch.device) -> dict[str, float]:
+    """Each kernel's figure is the worst of its output and its gradients."""
     errors = {}
     for dtype, limit in ROUNDING.items():
-        found = [_kernel_errors(shape, dtype, device) for shape in SHAPES]
+        found = [kernel_errors(shape, dtype, device) for shape in SHAPES]
         for name in found[0]:
-            errors[f"dilated {name}, {str(dtype).removeprefix('torch.')}"] = max(one[name] for one in found), limit
+            errors[f"{name} in {str(dtype).removeprefix('torch.')}"] = max(one[name] for one in found), limit
     errors["a drawn picture"] = _picture_error(config, device), PICTURE_ERROR
     if wrong := [f"{name} ({error:.2g})" for name, (error, limit) in errors.items() if not error <= limit]:
         raise TigerError(
@@ -31,20 +37,34 @@ def check(config: Config, device: torch.device) -> dict[str, float]:
     return {name: error for name, (error, _) in errors.items()}
 
 
+def kernel_errors(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    x, upstream = (_eighths(shape).to(device, dtype, memory_format=torch.channels_last) for _ in range(2))
+    errors = {}
+    if kernels.apply_to(x.requires_grad_()):
+        values = _eighths((4, *shape[:2])).to(x).requires_grad_()
+        errors["modulation"] = _worst(modulate(x, values), plain.modulate, [x, values], upstream)
+    for name, layer in {"local": Depthwise(shape[1], False), "dilated": Depthwise(shape[1], True)}.items():
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            found = layer.to(device)(x)
+        formula = partial(F.conv2d, padding="same", dilation=layer.dilation, groups=shape[1])
+        errors[name] = _worst(found, formula, [x, *layer.parameters()], upstream)
+    return errors
+
+
+def _eighths(shape: Sequence[int]) -> Tensor:
+    """Odd ones, from -15 to 15. No rounding then takes a value across leaky ReLU's kink, where its gradient jumps."""
+    return (2 * torch.randint(-8, 8, shape) + 1) / 8
+
+
+def _worst(found: Tensor, formula: Callable[..., Tensor], inputs: list[Tensor], upstream: Tensor) -> float:
+    wide = [tensor.detach().double().contiguous().requires_grad_() for tensor in inputs]
+    expected = formula(*wide)
+    ours = [found, *torch.autograd.grad(found, inputs, upstream)]
+    return max(map(_error, ours, [expected, *torch.autograd.grad(expected, wide, upstream.double())]))
+
+
 def _error(found: Tensor, expected: Tensor) -> float:
     return float(((found.double() - expected).norm() / expected.double().norm()).detach().nan_to_num(1e9))
-
-
-def _kernel_errors(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> dict[str, float]:
-    layer = DilatedDepthwise(shape[1]).to(device)
-    x, upstream = (torch.randn(shape).to(device, dtype, memory_format=torch.channels_last) for _ in range(2))
-    inputs = [x.requires_grad_(), *layer.parameters()]
-    wide = [tensor.detach().double().contiguous().requires_grad_() for tensor in inputs]
-    found, expected = layer(x), F.conv2d(wide[0], wide[1], wide[2], padding=6, dilation=3, groups=shape[1])
-    ours = [found, *torch.autograd.grad(found, inputs, upstream)]
-    theirs = [expected, *torch.autograd.grad(expected, wide, upstream.double())]
-    names = ("output", "input gradient", "weight gradient", "bias gradient")
-    return dict(zip(names, map(_error, ours, theirs), strict=True))
 
 
 @torch.no_grad()

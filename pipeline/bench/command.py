@@ -59,9 +59,9 @@ def _time(stages: Any, wanted: Any, recipe: Config, args: Namespace) -> dict[str
     timers = {
         "drawing": lambda: stages.drawing(args.plain, args.compile),
         "scoring": stages.scoring,
-        "sharding": lambda: stages.sharding,
+        "sharding": stages.sharding,
         "loading": stages.loading,
-        "training": lambda: stages.training(args.steps, args.plain),  # last, since it changes the towers' type
+        "training": lambda: stages.training(args.steps, args.plain, args.profile),
     }
     report = {}
     for name, timer in timers.items():
@@ -69,10 +69,8 @@ def _time(stages: Any, wanted: Any, recipe: Config, args: Namespace) -> dict[str
             log.info("Timing %s.", name)
             report[name] = timer()
     if "drawing" in report and "scoring" in report:
-        each = sum(1 / rate for rate in (report["drawing"]["pictures_per_second"], *report["scoring"].values()))
-        report["scoring"] = {"pictures_per_second": report["scoring"], "seconds_for_30000": 30_000 * each}
-    elif "scoring" in report:
-        report["scoring"] = {"pictures_per_second": report["scoring"]}
+        rates = report["drawing"]["pictures_per_second"], *report["scoring"]["pictures_per_second"].values()
+        report["scoring"]["seconds_for_30000"] = sum(30_000 / rate for rate in rates)
     if step := report.pop("training", None):
         between = recipe.checkpoint.every * step["seconds_per_step"]
         step["share_waiting_for_checkpoints"] = step["seconds_waiting_for_a_checkpoint"] / between

@@ -27,15 +27,19 @@ def encode(text: Any, tokens: Tensor) -> Tensor:
     return text(F.pad(tokens, (0, text.context - tokens.shape[1])))
 
 
+def modulate(x: Tensor, values: Any) -> Tensor:
+    scale_1, shift_1, scale_2, shift_2 = (value[..., None, None] for value in values)
+    return lrelu(lrelu(x * scale_1 + shift_1) * scale_2 + shift_2)
+
+
 def generate(generator: Any, noise: Tensor, sentence: Tensor) -> Tensor:
     condition = torch.cat([noise, sentence], 1)
     x = generator.stem(noise).view(len(noise), 4, 4, -1).permute(0, 3, 1, 2).contiguous()
     for block in generator.blocks:
         h = x = F.interpolate(x, scale_factor=2, mode="nearest")
         for deep in block.deep:
-            for affine in deep.affines:
-                h = lrelu(h * affine.scale(condition)[..., None, None] + affine.shift(condition)[..., None, None])
-            h = conv(deep.conv, h, padding=1)
+            values = [mlp(condition) for affine in deep.affines for mlp in (affine.scale, affine.shift)]
+            h = conv(deep.conv, modulate(h, values), padding=1)
         wide, groups = h, h.shape[1]
         shapes = {"local": {"padding": 1, "groups": groups}, "dilated": {"padding": 6, "dilation": 3, "groups": groups}}
         for name, layer in block.fusion.named_children():

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,7 +23,7 @@ TIGER = (sys.executable, "-c", "from tiger_gan.pipeline.cli import main; main()"
 
 def fill_table(stages: Stages, began: float) -> dict[str, Any]:
     """First all compile at once. Then each is timed alone, as a requeued job that finds the compiler's cache."""
-    stages.sharding  # noqa: B018
+    shards = stages.sharded[0]
     (config := stages.folder / "config.yaml").write_text(dump_config(stages.config))
 
     def tiger(*words: object) -> str:
@@ -33,7 +35,7 @@ def fill_table(stages: Stages, began: float) -> dict[str, Any]:
     def train(folder: Path, batch_size: int, graphs: bool, steps: int) -> dict[str, Any]:
         flags = {"batch_size": batch_size, "cuda_graphs": graphs, "steps": steps, "log_every": LOG_EVERY}
         started, settings = time.time(), (f"--train.{key}={value}" for key, value in flags.items())
-        tiger("train", "--data", stages.folder / "shards", "--run", folder, *settings, "--tracking.uri=null")
+        tiger("train", "--data", shards, "--run", folder, *settings, "--tracking.uri=null")
         first, *rest = [record for record in LogFollower(Run(str(folder))).new_records() if record["time"] > started]
         return {
             "pictures_per_second": 1 / fmean(1 / record["speed/pictures_per_second"] for record in rest or [first]),
@@ -57,8 +59,11 @@ def fill_table(stages: Stages, began: float) -> dict[str, Any]:
         "drawing": None,
         "train, batch 16": (16, False),
     }
-    if stages.on_gpu:
-        rows |= {"train, batch 16, CUDA graphs": (16, True), "train, batch 64, CUDA graphs": (64, True)}
     with ThreadPoolExecutor(len(rows)) as pool:
         list(pool.map(lambda row: measure(row, WARM_STEPS), rows.values()))
+    for size in (16, 64) if stages.on_gpu else ():  # the same kernels, from the same checkpoint
+        rows[f"train, batch {size}, CUDA graphs"] = size, True
+        with suppress(FileNotFoundError):  # then it fails as the first did, and says why
+            warm, copy = (stages.folder / f"run-{size}-{graphs}" for graphs in (False, True))
+            shutil.copytree(warm, copy, ignore=shutil.ignore_patterns("mlflow"))
     return {name: measure(row, STEPS) for name, row in rows.items()}

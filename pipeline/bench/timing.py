@@ -4,10 +4,12 @@ import copy
 import io
 import platform
 import time
+from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -28,13 +30,14 @@ from ..job import GRID_PROMPTS
 from ..pretrained import Frozen, load_frozen
 from ..recipes import with_flags
 from ..train.launcher import join_world
-from ..train.networks import build_generator
+from ..train.networks import build_discriminator, build_generator
 from ..train.ranks import best_device
 from ..train.step import Gan
 from . import plain
 
 WARM_UP = {"cpu": 1, "cuda": 5}
 SECONDS = 2.0  # for which a quick thing is repeated
+TURNS, COSTS = 3, 25
 PHOTOGRAPHS = 1000
 CAPTION = "a red and blue train leaves a small station on a sunny day while two people wait on the platform"
 
@@ -83,6 +86,22 @@ class Stages:
         times = times or int(SECONDS / once)
         return total(times) / times
 
+    def times_as_fast(self, ours: Callable[[], object], slow: Callable[[], object], times: int | None = None) -> float:
+        """The median of some turns each, since a machine's speed drifts."""
+        self.seconds(slow, 1, 0)
+        return median(self.seconds(slow, times, 0) / self.seconds(ours, times, 0) for _ in range(TURNS))
+
+    def largest_costs(self, work: Callable[[], object]) -> dict[str, float]:
+        """Milliseconds in one call: of a GPU's kernels, or a CPU's operators."""
+        with torch.profiler.profile() as profile:
+            self.seconds(work, 1, 0)
+        costs = Counter[str]()
+        for event in profile.key_averages():
+            if event.device_type.name == self.device.type.upper():
+                own = event.self_device_time_total if self.on_gpu else event.self_cpu_time_total
+                costs[event.key[:100]] += own / 1000
+        return {"all": costs.total(), **dict(costs.most_common(COSTS))}
+
     @cached_property
     def frozen(self) -> Frozen:
         return load_frozen(self.config)
@@ -97,15 +116,20 @@ class Stages:
             self.device
         )
 
-    def training(self, steps: int | None, with_plain: bool) -> dict[str, Any]:
+    def training(self, steps: int | None, with_plain: bool, with_profile: bool) -> dict[str, Any]:
         """Whole steps on one device, text tower included, with the batch already there."""
         config, numbers = self.config, count(1)
-        gan = Gan(config, copy.deepcopy(self.frozen) if self.on_gpu else self.frozen, join_world(config))
-        warm_up = self.seconds(lambda: gan.step(self.batch, next(numbers)), WARM_UP[self.device.type], 0)
+        # In bf16 it converts its towers, and the other stages and the plain formula take them in fp32.
+        gan = Gan(config, copy.deepcopy(self.frozen), join_world(config))
+
+        def step() -> None:
+            gan.step(self.batch, next(numbers))
+
+        warm_up = self.seconds(step, WARM_UP[self.device.type], 0)
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        seconds = self.seconds(lambda: gan.step(self.batch, next(numbers)), steps, 0)
-        report = {
+        seconds = self.seconds(step, steps, 0)
+        report: dict[str, Any] = {
             "pictures_per_second": config.train.batch_size / seconds,
             "seconds_per_step": seconds,
             "peak_gpu_gigabytes": torch.cuda.max_memory_allocated() / 1e9 if self.on_gpu else None,
@@ -117,11 +141,15 @@ class Stages:
             "gradient_bytes": 4 * sum(p.numel() for net in (gan.g, gan.d) for p in net.pieces().values()),
             "seconds_waiting_for_a_checkpoint": self.seconds(lambda: self._snapshot(gan), 1, 0),
         }
+        if with_profile:
+            report["milliseconds"] = self.largest_costs(step)
         if with_plain:
-            networks = [copy.deepcopy(net.module) for net in (gan.g, gan.d)]
-            adams = [torch.optim.Adam(network.parameters(), 1e-4, (0.0, 0.9)) for network in networks]
-            slow = self.seconds(lambda: plain.step(*networks, *adams, self.frozen, self.batch, config.train), steps)  # type: ignore[call-arg,arg-type]
-            report["times_the_plain_formula"] = slow / seconds
+            networks = build_generator(config, self.frozen.text.dim), build_discriminator(config, self.frozen)
+            for network in (*networks, self.frozen.text, self.frozen.towers):
+                network.to(self.device)
+            adam_g, adam_d = (torch.optim.Adam(network.parameters(), 1e-4, (0.0, 0.9)) for network in networks)
+            slow = partial(plain.step, *networks, adam_g, adam_d, self.frozen, self.batch, config.train)
+            report["times_the_plain_formula"] = self.times_as_fast(step, slow, steps)
         return report
 
     def _snapshot(self, gan: Gan) -> None:
@@ -138,29 +166,29 @@ class Stages:
         report = {"milliseconds_for_one": 1000 * one, "pictures_per_second": tiger.batch_size / many}
         if with_plain:
             generator, noise = generator.to(self.device), self.batch.noise[:1]
-            with torch.no_grad():
-                slow = self.seconds(lambda: plain.generate(generator, noise, plain.encode(text, self.batch.tokens[:1])))
-            report["times_the_plain_formula"] = slow / one
+            slow = torch.no_grad()(lambda: plain.generate(generator, noise, plain.encode(text, self.batch.tokens[:1])))
+            report["times_the_plain_formula"] = self.times_as_fast(lambda: tiger.generate(CAPTION), slow)
         return report
 
     @cached_property
-    def sharding(self) -> dict[str, Any]:
-        """Files on the local disk, so without any download."""
+    def sharded(self) -> tuple[str, float]:
+        """The shards, and the CPU seconds that they took, from files on the local disk."""
         write_photographs(self.folder / "photographs", PHOTOGRAPHS)
-        began = time.process_time()
-        shard(plan(str(self.folder / "photographs"), str(self.folder / "shards"), Options(size=self.config.model.size)))
-        return {"pictures_per_cpu_second": PHOTOGRAPHS / (time.process_time() - began)}
+        began, out = time.process_time(), str(self.folder / "shards")
+        shard(plan(str(self.folder / "photographs"), out, Options(size=self.config.model.size)))
+        return out, time.process_time() - began
+
+    def sharding(self) -> dict[str, Any]:
+        return {"pictures_per_cpu_second": PHOTOGRAPHS / self.sharded[1]}
 
     def loading(self) -> dict[str, Any]:
-        self.sharding  # noqa: B018
-        loader, size = batches(Shards(str(self.folder / "shards")), self.config, 0), self.config.train.batch_size
+        loader, size = batches(Shards(self.sharded[0]), self.config, 0), self.config.train.batch_size
         next(loader)
         began, steps = time.process_time(), -(-4 * PHOTOGRAPHS // size)
         return {"pictures_per_cpu_second": size * sum(1 for _ in islice(loader, steps)) / (time.process_time() - began)}
 
     @torch.no_grad()
     def scoring(self) -> dict[str, Any]:
-        """Each network's pictures a second."""
         pictures, rates = self.batch.pictures[: 64 if self.on_gpu else 4], {}
         for role in dict.fromkeys(METRICS[metric] for metric in self.config.eval.metrics):
             if role == "inception":
@@ -168,7 +196,7 @@ class Stages:
             else:
                 judge = load_judge(role, self.config.eval, self.device)
             rates[role] = len(pictures) / self.seconds(lambda judge=judge: judge(pictures))  # type: ignore[misc]
-        return rates
+        return {"pictures_per_second": rates}
 
     def machine(self) -> dict[str, str]:
         cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

@@ -109,6 +109,7 @@ class Meter:
         if (device := self.ranks.device).type != "cuda":
             return {}
         use = {"gpu/peak_gigabytes": torch.cuda.max_memory_allocated(device) / 1e9}
+        torch.cuda.reset_peak_memory_stats(device)  # or what cuDNN took to try its algorithms would stand for ever
         with suppress(Exception):  # the driver does not tell it everywhere, as under MIG
             use["gpu/busy"] = torch.cuda.utilization(device) / 100
         return use

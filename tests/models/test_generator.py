@@ -3,7 +3,8 @@ import torch
 
 from tests.checks import assert_all_near, assert_near
 from tests.making import randomised
-from tiger_gan.models.depthwise import DilatedDepthwise
+from tiger_gan.models import convolution
+from tiger_gan.models.depthwise import Depthwise
 from tiger_gan.models.generator import Generator
 from tiger_gan.pipeline.bench import plain
 
@@ -18,12 +19,21 @@ def inputs(dtype=torch.float32):
     return torch.randn(3, 16, generator=torch.Generator().manual_seed(0)).to(dtype).split([10, 6], dim=1)
 
 
+@pytest.mark.parametrize("wide", [6, 256])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_rewrites_equal_the_plain_formula_with_gradients(layout):
+def test_rewrites_equal_the_plain_formula_with_gradients(layout, wide, monkeypatch):
+    monkeypatch.setattr(convolution, "WIDE", wide)
     generator = randomised(Generator(64, 3, 10, 6)).double().to(memory_format=layout)
     fast, slow = generator(*inputs(torch.float64)), plain.generate(generator, *inputs(torch.float64))
     assert_near(fast, slow, 1e-12)
     assert_all_near(gradients(generator, fast), gradients(generator, slow), 1e-11)
+
+
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
+def test_wide_maps_are_drawn_by_tiles_only_where_rounding_allows(bf16, tolerance):
+    generator = randomised(Generator(32, 32, 10, 6, bf16)).for_drawing()
+    assert generator.blocks[0].deep[0].fixed[0].shape == ((256, 128, 4, 4) if bf16 else (25, 256, 128))
+    assert_near(generator(*inputs()), plain.generate(generator, *inputs()), tolerance)
 
 
 def test_bf16_with_channels_last_keeps_every_gradient():
@@ -56,7 +66,7 @@ def test_affines_and_global_fusion_start_as_the_identity():
 
 def test_the_dilated_convolution_stays_out_of_bf16_on_a_cpu():
     """The fault above shows only on some processors. This shows on all whether it is being avoided."""
-    layer, x = DilatedDepthwise(8), torch.randn(2, 8, 32, 32).bfloat16().to(memory_format=torch.channels_last)
+    layer, x = Depthwise(8, dilated=True), torch.randn(2, 8, 32, 32).bfloat16().to(memory_format=torch.channels_last)
     with torch.autocast("cpu", torch.bfloat16):
         found = torch.autograd.grad(layer(x).sum(), layer.weight)[0]
     expected = plain.conv(layer, x.float(), padding=6, dilation=3, groups=8)

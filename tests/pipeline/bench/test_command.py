@@ -19,12 +19,13 @@ def brief(monkeypatch):
 
 
 def test_every_stage_is_timed_and_the_recipe_projected(capsys):
-    tiger("bench", "--config", "tiny", "--steps", 2, "--train.micro_batch", 8, "--plain")
+    tiger("bench", "--config", "tiny", "--steps", 2, "--train.micro_batch", 8, "--plain", "--profile")
     report = json.loads(capsys.readouterr().out)
     assert (report["batch_size"], report["micro_batches"], report["steps"]) == (16, 2, 2)
     assert report["pictures_per_second"] == pytest.approx(16 / report["seconds_per_step"], rel=0.02)
     assert report["projection"][0]["hours"] == pytest.approx(20 * report["seconds_per_step"] / 3600, rel=0.02)
     assert report["scoring"]["pictures_per_second"].keys() == {"dino", "clip"}
+    assert report["milliseconds"]["all"] > report["milliseconds"]["aten::convolution_backward"] > 0
     assert all(value > 0 for stage in ("drawing", "sharding", "loading") for value in report[stage].values())
 
 
@@ -52,7 +53,7 @@ def test_the_table_comes_from_whole_jobs_and_says_what_did_not_end(capsys, monke
     monkeypatch.setattr(table, "ThreadPoolExecutor", lambda _, real=table.ThreadPoolExecutor: real(1))
     tiger("bench", "--config", "tiny", "--table")
     report = json.loads(capsys.readouterr().out)
-    assert len(report["errors"]) == 9
+    assert len(report["errors"]) == 5
     assert report["table"]["train, batch 64"]["pictures_per_second"] > 0 < report["table"]["train, batch 16"]["loss/d"]
     assert "did not end in time" in report["table"]["drawing"]["failed"]
 
@@ -61,4 +62,4 @@ def test_a_wrong_kernel_stops_it(monkeypatch):
     monkeypatch.setattr(
         depthwise, "_by_phases", lambda x, w, b, real=depthwise._by_phases: real(x, torch.flip(w, [2]), b)
     )
-    assert "wrong on this machine: dilated output" in refusal("bench", "--config", "tiny", "--table")
+    assert "wrong on this machine: dilated in float32" in refusal("bench", "--config", "tiny", "--table")
