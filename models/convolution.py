@@ -45,15 +45,15 @@ def arrange(weight: Tensor, upsample: bool) -> Tensor:
     return kernel[:, :, :, 1:] + kernel[:, :, :, :-1]  # (in, out, 4, 4)
 
 
-def convolve(x: Tensor, kernel: Tensor, bias: Tensor, upsample: bool) -> Tensor:
+def convolve(x: Tensor, kernel: Tensor, upsample: bool) -> Tensor:
     if kernel.ndim == 3:
-        return _by_tiles(x, kernel, bias, upsample)
+        return _by_tiles(x, kernel, upsample)
     if upsample:
-        return F.conv_transpose2d(x, kernel, bias, stride=2, padding=1)
-    return F.conv2d(x, kernel, bias, padding=1)
+        return F.conv_transpose2d(x, kernel, stride=2, padding=1)
+    return F.conv2d(x, kernel, padding=1)
 
 
-def _by_tiles(x: Tensor, kernel: Tensor, bias: Tensor, upsample: bool) -> Tensor:
+def _by_tiles(x: Tensor, kernel: Tensor, upsample: bool) -> Tensor:
     into, _, back = map(x.new_tensor, TRANSFORMS[upsample])
     apart = 2 if upsample else 4
     tiles = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, apart + 2, apart).unfold(2, apart + 2, apart)
@@ -61,4 +61,4 @@ def _by_tiles(x: Tensor, kernel: Tensor, bias: Tensor, upsample: bool) -> Tensor
     spectra = into @ tiles.permute(4, 5, 0, 1, 2, 3).reshape(into.shape[1], -1)
     products = spectra.unflatten(1, (-1, channels)) @ kernel  # (points, tiles, out)
     out = (back @ products.flatten(1)).view(4, 4, batch, rows, columns, -1).permute(2, 3, 0, 4, 1, 5)
-    return out.reshape(batch, 4 * rows, 4 * columns, -1).add_(bias).permute(0, 3, 1, 2)
+    return out.reshape(batch, 4 * rows, 4 * columns, -1).permute(0, 3, 1, 2)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .generator import SLOPE
 from .losses import gradient_penalty, hinge
-from .modulation import SLOPE
 from .towers import Features
 
 

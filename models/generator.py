@@ -3,15 +3,27 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import kernels
 from .convolution import arrange, convolve
 from .depthwise import Depthwise
-from .modulation import SLOPE, modulate
+
+SLOPE = 0.2
+
+
+def modulate(x: Tensor, values: Tensor) -> Tensor:
+    """Twice affine and leaky ReLU. `values` is (4, batch, width): a scale and a shift, and a second scale and shift."""
+    # torch.compile fuses the formula into the pass before it, but takes thirteen passes for its gradients.
+    if kernels.apply_to(x) and (torch.is_grad_enabled() or not torch.compiler.is_compiling()):
+        return kernels.modulation.modulate(x, values, SLOPE)
+    for scale, shift in values.unflatten(0, (2, 2))[..., None, None]:
+        x = F.leaky_relu(torch.addcmul(shift, x, scale), SLOPE, inplace=True)
+    return x
 
 
 def _mlp(condition_dim: int, width: int, start: float) -> nn.Sequential:
@@ -51,13 +63,15 @@ class DeepFusion(nn.Module):
             torch.stack([layer.bias for layer in second]),
         ]
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, owed: Tensor | None = None) -> Tensor:
+        """Leaves its convolution's bias out. One that is `owed` to `x` goes into the shift, which saves a pass."""
         weights = self.fixed if self.fixed and not torch.compiler.is_exporting() else self.arranged()
         kernel, weight, bias, last_weight, last_bias = weights
         hidden = F.relu(F.linear(condition, weight, bias)).unflatten(1, (4, -1)).transpose(0, 1)  # (4, batch, width)
         values = torch.baddbmm(last_bias[:, None], hidden, last_weight.mT)
-        assert self.conv.bias is not None
-        return convolve(modulate(x, values), kernel, self.conv.bias, self.upsample)
+        if owed is not None:
+            values = torch.stack([values[0], (values[1] + values[0] * owed).to(values.dtype), *values[2:]])
+        return convolve(modulate(x, values), kernel, self.upsample)
 
 
 class GlobalFusion(nn.Sequential):
@@ -92,9 +106,10 @@ class HFBlock(nn.Module):
         self.fusion = GlobalFusion(width_out, parts)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        branch = x
-        for deep in self.deep:
-            branch = deep(branch, condition)
+        branch, owed = x, cast(Any, None)
+        for deep in cast(Sequence[DeepFusion], self.deep):
+            branch, owed = deep(branch, condition, owed), deep.conv.bias
+        branch = branch + owed.to(branch.dtype)[:, None, None]
         return _add_upsampled(self.fusion(branch), self.shortcut(x))
 
 

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .generator import level_widths
-from .modulation import SLOPE
+from .generator import SLOPE, level_widths
 
 
 class DownBlock(nn.Module):

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import TILE, channels_last, rounds_for, tiling
+from .tiles import TILE, channels_last, like, rounds_for, tiling
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def weight_gradient_kernel(
     gradient: tl.tensor,
     sums: tl.tensor,  # (programs, the bias and then K columns of K rows, C)
     strips: tl.tensor,
-    rounds: tl.tensor,
+    ROUNDS: tl.constexpr,
     H: tl.constexpr,
     W: tl.constexpr,
     C: tl.constexpr,
@@ -100,8 +100,8 @@ def weight_gradient_kernel(
     totals = ()  # type: tuple
     for _ in tl.static_range(1 + K * K):
         totals += (tl.zeros((TILE_S, TILE_C), tl.float32),)
-    for tile in range(rounds):
-        pixel, row, column = _strips(tl.program_id(0) * rounds + tile, strips, H, W, D, TILE_S)
+    for tile in range(ROUNDS):
+        pixel, row, column = _strips(tl.program_id(0) * ROUNDS + tile, strips, H, W, D, TILE_S)
         place = pixel[:, None] * C + channel[None, :]
         a, b, c, d = _column(gradient + place, row, real, 0, D, H, W * C)
         new = (totals[0] + a + b + c + d,)  # type: tuple
@@ -125,7 +125,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
     _, channels, height, width = x.shape
     strips, (tile, across) = _count_strips(x, dilation), tiling(x)
     taps, bias = weight[:, 0].permute(2, 1, 0).float().contiguous(), bias.float().contiguous()
-    out = torch.empty_like(x, memory_format=torch.channels_last)
+    out = like(x)
     with torch.cuda.device_of(x):
         convolve_kernel[triton.cdiv(strips, tile[0]), across](
             channels_last(x), taps, bias, out, strips, height, width, channels, len(taps), dilation, *tile
@@ -160,5 +160,5 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]
 
 
 convolve.register_autograd(_backward, setup_context=_save)
-convolve.register_fake(lambda x, *_: torch.empty_like(x, memory_format=torch.channels_last))
+convolve.register_fake(lambda x, *_: like(x))
 weight_gradient.register_fake(lambda x, _, size, __: x.new_empty((1 + size**2, x.shape[1]), dtype=torch.float32))

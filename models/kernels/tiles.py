@@ -13,6 +13,10 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.channels_last)
+
+
 def tiling(x: Tensor, size: int = TILE) -> tuple[tuple[int, int], int]:
     """A tile's places and channels, and how many tiles span the channels."""
     channels = min(64, triton.next_power_of_2(x.shape[1]))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...models import kernels
 from ...models.depthwise import Depthwise
-from ...models.modulation import modulate
+from ...models.generator import modulate
 from ..config import Config
 from ..drawing import Tiger
 from ..errors import TigerError

@@ -60,7 +60,7 @@ def test_widths_are_the_designed_ones():
 def test_affines_and_global_fusion_start_as_the_identity():
     block, x = Generator(64, 2, 10, 6).blocks[0], torch.randn(3, 16, 8, 8)
     deep, activated = block.deep[1], torch.nn.functional.leaky_relu(torch.nn.functional.leaky_relu(x, 0.2), 0.2)
-    assert torch.equal(deep(x, torch.randn(3, 16)), deep.conv(activated))
+    assert torch.equal(deep(x, torch.randn(3, 16)), torch.nn.functional.conv2d(activated, deep.conv.weight, padding=1))
     assert torch.equal(block.fusion(x), x)
 
 

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from tests.checks import assert_near
 from tests.making import randomised, run_process
 from tiger_gan.models import kernels
-from tiger_gan.models.generator import Generator
-from tiger_gan.models.modulation import SLOPE, modulate
+from tiger_gan.models.generator import SLOPE, Generator, modulate
 from tiger_gan.pipeline.bench import checks, plain
 
 tiles = pytest.importorskip("tiger_gan.models.kernels.tiles", reason="Triton is not installed")
@@ -102,6 +101,7 @@ def test_they_are_well_formed_operators():
     (x, weight, bias, values), upstream = operands((1, 4, 7, 8), (4, 1, 5, 5), 4, (4, 1, 4))
     for operator, arguments in (
         (kernels.depthwise.convolve, (x, weight, bias, 3)),
+        (kernels.modulation.modulate, (x, values, SLOPE)),
         (kernels.modulation.gradients, (x.detach(), values.detach(), upstream, SLOPE)),
     ):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
@@ -125,6 +125,7 @@ def build(kernel, *arguments, warmup, **options):
 triton.JITFunction.run = build
 for shape in [(16, 64, 256, 256), (64, 512, 8, 8), (16, 32, 256, 256)]:
     x = torch.empty(shape, dtype=torch.bfloat16, memory_format=torch.channels_last)
+    kernels.modulation.modulate(x, x.new_empty(4, *shape[:2]), 0.2)
     kernels.modulation.gradients(x, x.new_empty(4, *shape[:2]), x, 0.2)
     for size, dilation in [(3, 1), (5, 3)]:
         kernels.depthwise.convolve(x, torch.empty(shape[1], 1, size, size), torch.empty(shape[1]), dilation)
@@ -135,4 +136,4 @@ for shape in [(16, 64, 256, 256), (64, 512, 8, 8), (16, 32, 256, 256)]:
 def test_builds_for_an_h100_with_wide_loads(tmp_path):
     """The interpreter accepts code that the compiler does not. Compiling needs no GPU."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    assert run_process(sys.executable, "-c", FOR_HOPPER, env=environment).stdout.split() == ["True"] * 15
+    assert run_process(sys.executable, "-c", FOR_HOPPER, env=environment).stdout.split() == ["True"] * 18
