@@ -141,14 +141,17 @@ class Discriminator(nn.Module):
     def forward(
         self, real: Features, fake: Features, sentence: Tensor, wrong: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Equation 3, and each head's mean scores and penalty."""
+        """Equation 3, and each head's scores and penalty, all for each picture.
+
+        The means are the caller's. Compiled here they fuse into one kernel, which crashes Triton 3.6 at small batches.
+        """
         loss, report = sentence.new_zeros(()), {}
         with torch.autocast(sentence.device.type, torch.bfloat16, enabled=self.bf16):
             for name, head in self.heads.items():
                 assert isinstance(head, SubDiscriminator)
                 own, terms = head.judge(real[name], fake[name], sentence, wrong)
                 loss = loss + head.weight * own
-                report.update({f"{name}/{term}": value.detach().mean() for term, value in terms.items()})
+                report.update({f"{name}/{term}": value.detach() for term, value in terms.items()})
         return loss, report
 
     def score(self, features: Features, sentence: Tensor) -> Tensor:

@@ -8,15 +8,15 @@ from torch import Tensor
 
 
 def hinge(real: Tensor, fake: Tensor, mismatched: Tensor) -> Tensor:
-    """Equation 2."""
-    return F.relu(1 - real).mean() + (F.relu(1 + fake).mean() + F.relu(1 + mismatched).mean()) / 2
+    """Equation 2, for each picture."""
+    return F.relu(1 - real) + (F.relu(1 + fake) + F.relu(1 + mismatched)) / 2
 
 
 def gradient_penalty(gradients: list[Tensor]) -> Tensor:
-    """MA-GP: 2 E[norm^6], where the norm of each picture's gradient is joint over all the inputs, in fp32 at least."""
+    """MA-GP for each picture: 2 norm^6, its gradient's norm being joint over all the inputs, in fp32 at least."""
     wide = [gradient.to(torch.promote_types(gradient.dtype, torch.float32)) for gradient in gradients]
     squared_norm = torch.stack([gradient.square().sum(tuple(range(1, gradient.ndim))) for gradient in wide]).sum(0)
-    return 2 * squared_norm.pow(3).mean()
+    return 2 * squared_norm.pow(3)
 
 
 def clip_cosine(embedding: Tensor, sentence: Tensor) -> Tensor:

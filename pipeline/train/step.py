@@ -101,10 +101,11 @@ class Gan:
             real, _ = self.towers(part.pictures.to(sentence.dtype) / 127.5 - 1, self._crops(part.real_crops), False)
             fake = {name: [level.detach() for level in maps] for name, maps in drawn[0].items()}
             wrong = sentence.unflatten(0, (-1, self.train.group_size)).roll(1, dims=1).flatten(0, 1)
-            loss, report = self.d.forward(real, fake, sentence, wrong, last=i == passes)
-            self.d.backward(loss / passes, last=i == passes)
-            for name, value in {"loss/d": loss.detach(), **report}.items():
-                metrics[name] += value / passes
+            losses, report = self.d.forward(real, fake, sentence, wrong, last=i == passes)
+            self.d.backward(losses.mean() / passes, last=i == passes)
+            means = torch.stack([losses.detach(), *report.values()]).mean(1) / passes
+            for name, mean in zip(["loss/d", *report], means, strict=True):
+                metrics[name] += mean
         metrics["grad_norm/d"] = self.d.step()
 
         share = (1 + 0 * metrics["grad_norm/d"]) / passes  # NaN if that update was skipped, so that this one is too

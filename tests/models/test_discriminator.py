@@ -35,8 +35,8 @@ def test_loss_equals_the_plain_formula_with_gradients(projection):
     for head in discriminator.heads.values():  # steep enough for the penalty to count
         head.assessor.score.weight.data *= 5
     (fast, report), slow = discriminator(*inputs()), plain.discriminator_loss(discriminator, *inputs())
-    assert min(report["clip/penalty"], report["dino/penalty"]) > 1e-4
-    assert_near(fast, slow, 1e-12)
+    assert min(report["clip/penalty"].mean(), report["dino/penalty"].mean()) > 1e-4
+    assert_near(fast := fast.mean(), slow, 1e-12)
     assert_all_near(gradients(discriminator, fast), gradients(discriminator, slow), 1e-10)
 
 

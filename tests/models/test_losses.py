@@ -6,17 +6,17 @@ from tiger_gan.models.losses import clip_cosine, generator_loss, gradient_penalt
 
 def test_hinge_halves_the_fake_and_mismatched_terms():
     real, fake, mismatched = torch.tensor([[2.0, 0.0], [-3.0, 1.0], [3.0, 5.0]])
-    assert hinge(real, fake, mismatched) == 0.5 + 1 / 2 + 5 / 2
+    assert hinge(real, fake, mismatched).tolist() == [0 + 0 / 2 + 4 / 2, 1 + 2 / 2 + 6 / 2]
 
 
 def test_penalty_is_on_each_pictures_joint_norm():
     by_map, by_sentence = torch.tensor([3.0, 0.0]).view(2, 1, 1, 1), torch.tensor([[4.0], [1.0]])
-    assert gradient_penalty([by_map, by_sentence]) == 2 * (5**6 + 1) / 2
+    assert gradient_penalty([by_map, by_sentence]).tolist() == [2 * 5**6, 2]
 
 
 def test_penalty_sums_bf16_gradients_in_fp32():
     gradient = torch.rand(2, 5000, generator=torch.Generator().manual_seed(0)).bfloat16() / 40
-    assert float(gradient_penalty([gradient])) == pytest.approx(float(gradient_penalty([gradient.double()])), rel=1e-5)
+    assert gradient_penalty([gradient]).tolist() == pytest.approx(gradient_penalty([gradient.double()]).tolist(), 1e-5)
 
 
 def test_generator_loss_falls_as_picture_and_text_agree():
