@@ -301,7 +301,7 @@ class Config(Section):
         trained = {
             name.replace("-quickgelu", "") for name in (self.text_name, *(t.name for t in self.used_towers.values()))
         }
-        if self.eval.retrieval.name.replace("-quickgelu", "") in trained:
+        if "r_precision" in self.eval.metrics and self.eval.retrieval.name.replace("-quickgelu", "") in trained:
             raise TigerError("r_precision needs a CLIP that training did not use. Name another as eval.retrieval.name.")
 
     def flat(self) -> dict[str, Any]:

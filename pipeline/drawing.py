@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
@@ -20,6 +19,7 @@ from .errors import TigerError
 from .launching import Replayed, keep_compiled
 from .pretrained import check_identity, load_text_encoder, text_identity
 from .run import find_checkpoint
+from .tokens import padded
 from .train.checkpoint import Checkpoint
 from .train.networks import build_generator
 from .train.ranks import best_device
@@ -115,8 +115,7 @@ class Tiger:
 
     def tokens(self, prompts: Sequence[str]) -> Tensor:
         """At their full length, as the ONNX graph takes them."""
-        tokens = self.text.tokenize(prompts)
-        return F.pad(tokens, (0, self.text.context - tokens.shape[1]))
+        return padded(self.text.tokenize(prompts), self.text.context)
 
     @property
     def batch_size(self) -> int:
@@ -133,7 +132,7 @@ class Tiger:
         if not tokens.is_cuda or len(tokens) > 1:
             return self.painter(tokens, noise)
         with self._lock:
-            return self._replayed(F.pad(tokens, (0, self.text.context - tokens.shape[1])), noise)
+            return self._replayed(padded(tokens, self.text.context), noise)
 
     def _or_usual(self, truncation: float | None) -> float | None:
         return self.truncation if truncation is None else truncation

@@ -1,6 +1,5 @@
 """`tiger generate`: pictures, a grid or an animation, as files that say how they were drawn."""
 
-import io
 import json
 import re
 from argparse import Namespace
@@ -31,7 +30,7 @@ def generate(args: Namespace) -> None:
         raise TigerError(f"One file can hold {MAX_JOINED:,} pictures, not {joined:,}. Ask for fewer.")
     checkpoint = find_checkpoint(args.model)
     from .drawing import Tiger
-    from .grid import captioned_grid
+    from .grid import captioned_grid, png
 
     tiger, taken = Tiger.load(checkpoint.path), set(storage.names(out))
     truncation = args.truncation or tiger.truncation
@@ -39,7 +38,7 @@ def generate(args: Namespace) -> None:
     def save(picture: Image.Image, stem: str, prompt: str, seed: str, **options: Any) -> None:
         taken.add(name := storage.unused_name(taken, stem, ".png"))
         notes = {"prompt": prompt, "seed": seed, **({"truncation": str(truncation)} if truncation else {})}
-        storage.write(f"{out}/{name}", _png(picture, notes, **options))
+        storage.write(f"{out}/{name}", png(picture, pnginfo=_text(notes), **options))
         print(f"{out}/{name}", flush=True)
 
     together = json.dumps(prompts, ensure_ascii=False), json.dumps(list(range(args.seed, args.seed + args.count)))
@@ -57,9 +56,8 @@ def generate(args: Namespace) -> None:
             save(Image.fromarray(pixels), f"{stem}_seed{seed}", prompt, str(seed))
 
 
-def _png(picture: Image.Image, notes: dict[str, str], **options: Any) -> bytes:
-    file, info = io.BytesIO(), PngInfo()
+def _text(notes: dict[str, str]) -> PngInfo:
+    info = PngInfo()
     for key, text in notes.items():
         info.add_text(key, text.encode(errors="replace").decode())
-    picture.save(file, "PNG", pnginfo=info, **options)
-    return file.getvalue()
+    return info

@@ -1,7 +1,9 @@
 """Lays pictures out under their captions."""
 
+import io
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -26,6 +28,11 @@ def captioned_grid(captions: Sequence[str], pictures: Sequence[np.ndarray], colu
             sheet.paste(Image.fromarray(pictures[i * per_caption + j]).resize((side, side)), (left + j * side, top))
         ImageDraw.Draw(sheet).text((left, top + side + 2), _wrap(caption, font, width - GAP), "black", font)
     return sheet
+
+
+def png(picture: Image.Image, **options: Any) -> bytes:
+    picture.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
 
 
 def _wrap(caption: str, font: ImageFont.ImageFont | ImageFont.FreeTypeFont, width: int) -> str:

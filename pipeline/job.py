@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from . import cluster, storage, streams
+from . import cluster
 from .config import Config
 from .data import sharding
 from .data.options import Options
@@ -56,9 +56,9 @@ def pretrain(
     """Shards, trains and scores on Ray. With nothing to score on and one worker, it trains in this process."""
     run = Run(folder)
     shards = work = None
-    if not streams.is_web(source) and is_sharded(storage.resolve(source)):
-        if options.captions:
-            raise TigerError(f"{source} is sharded already. Give --captions to `tiger shard`, with a new folder.")
+    if eval_source:
+        config.check_retrieval()
+    if is_sharded(source, options):
         shards = _open_shards(source, run)
         _check(config, run, shards.origin)
         _check_shards(config, run, shards)

@@ -7,7 +7,7 @@ from argparse import Namespace
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import job, storage, streams
+from . import job, storage
 from .config import Config
 from .data.options import Options
 from .data.plan import plan
@@ -36,6 +36,7 @@ def sweep(args: Namespace, options: Options) -> None:
     configs = [work.config(name, rows[name]) for name in names]
     for name, config in zip(names, configs, strict=True):
         job.check_names(config)
+        config.check_retrieval()
         Run(f"{out}/{name}").check(config)
     held_out(configs[0], args.eval_source, args.eval_split, "--eval_split")
     work.begin(replace(options, size=max(config.model.size for config in configs)))
@@ -67,7 +68,7 @@ class Sweep:
 
     def begin(self, options: Options) -> None:
         source, work = self.args.source, None
-        if not streams.is_web(source) and is_sharded(storage.resolve(source)):
+        if is_sharded(source, options):
             self.shards = storage.resolve(source)
         else:
             work = plan(source, self.shards, options)

@@ -23,6 +23,10 @@ def tokenize(captions: Sequence[str]) -> Tensor:
     return torch.from_numpy(tokens)
 
 
+def padded(tokens: Tensor, length: int) -> Tensor:
+    return torch.nn.functional.pad(tokens, (0, length - tokens.shape[1]))
+
+
 def token_numbers(caption: str) -> list[int]:
     """CC12M's `<PERSON>`, which stands for a name, becomes a word."""
     caption = caption.replace("<PERSON>", "person")

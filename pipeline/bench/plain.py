@@ -13,6 +13,7 @@ from ...models.towers import Features, crop
 from ..config import Train
 from ..data.loader import Batch
 from ..pretrained import Frozen
+from ..tokens import padded
 
 
 def lrelu(x: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def conv(layer: Any, x: Tensor, **options: Any) -> Tensor:
 
 
 def encode(text: Any, tokens: Tensor) -> Tensor:
-    return text(F.pad(tokens, (0, text.context - tokens.shape[1])))
+    return text(padded(tokens, text.context))
 
 
 def modulate(x: Tensor, values: Any) -> Tensor:

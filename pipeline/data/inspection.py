@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from .. import cluster, storage
 from ..errors import TigerError
-from ..grid import captioned_grid
+from ..grid import captioned_grid, png
 from ..progress import Progress
 from .manifest import summary
 from .shards import Shards, fingerprint, read_shard
@@ -65,8 +65,7 @@ def _sampled(shards: Shards, sheet: str) -> Iterator[str]:
     captions = [caption for sample in samples for caption in sample.captions]
     cut = sum(len(token_numbers(caption)) + 2 > CONTEXT for caption in captions)
     yield f"            {cut / len(captions):.1%} run past CLIP's {CONTEXT} tokens (in {len(samples):,} samples)"
-    shown, png = samples[:SHEET_PICTURES], io.BytesIO()
+    shown = samples[:SHEET_PICTURES]
     pictures = [np.asarray(ImageOps.fit(Image.open(io.BytesIO(sample.jpg)), (256, 256))) for sample in shown]
-    captioned_grid([sample.captions[0] for sample in shown], pictures, columns=6).save(png, "PNG")
-    storage.write(sheet, png.getvalue())
+    storage.write(sheet, png(captioned_grid([sample.captions[0] for sample in shown], pictures, columns=6)))
     yield f"Pictures    {sheet}"

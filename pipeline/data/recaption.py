@@ -16,7 +16,7 @@ import numpy as np
 from .. import storage, streams
 from ..errors import TigerError
 from .sources.columns import KEY, URL, Columns
-from .sources.rows import PICTURE_SUFFIXES, Row, Source, real_captions, short_hash, suffix
+from .sources.rows import PICTURE_SUFFIXES, Row, Source, batched, real_captions, short_hash, suffix
 from .sources.tables import read_captions
 
 
@@ -61,8 +61,7 @@ class Lookup:
 
     def apply(self, rows: Iterable[Row]) -> Iterator[Row]:
         """A row that the table lacks keeps its captions. Several entries for one row are its several captions."""
-        rows = iter(rows)
-        while batch := list(islice(rows, 64)):
+        for batch in batched(rows, 64):
             found = self._find({name for row in batch for name in _names(row)})
             for row in batch:
                 name = next((name for name in _names(row) if name in found), None)

@@ -14,6 +14,7 @@ import numpy as np
 from .. import storage, streams
 from ..chance import Purpose, generator
 from ..errors import TigerError
+from .options import Options
 
 FORMAT = 1
 BLOCK = 512  # a tar header's size, and the unit that files are padded to
@@ -120,8 +121,15 @@ def fingerprint(entries: Iterable[dict[str, Any]]) -> str:
     return hashlib.sha256("".join(entry["sha256"] for entry in entries).encode()).hexdigest()
 
 
-def is_sharded(root: str) -> bool:
-    return storage.is_file(f"{root}/manifest.json") and storage.exists(f"{root}/index")
+def is_sharded(source: str, options: Options) -> bool:
+    """So that it is used as it is, which `options` must then allow."""
+    if streams.is_web(source):
+        return False
+    root = storage.resolve(source)
+    found = storage.is_file(f"{root}/manifest.json") and storage.exists(f"{root}/index")
+    if found and (options.captions or options.caption_column):
+        raise TigerError(f"{source} is sharded already. For other captions, run `tiger shard` with a new folder.")
+    return found
 
 
 class Shards:

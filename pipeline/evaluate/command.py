@@ -36,7 +36,8 @@ def held_out(config: Config, path: str, split: str | None, flag: str = "--split"
 
 def _score_model(args: Namespace, flags: list[str]) -> None:
     checkpoint = find_checkpoint(args.model)
-    source = held_out(config := with_flags(checkpoint.config, flags), args.data, args.split)
+    (config := with_flags(checkpoint.config, flags)).check_retrieval()
+    source = held_out(config, args.data, args.split)
     from .pool import working
     from .scorer import Scorer
 
@@ -65,13 +66,15 @@ def _score_pictures(args: Namespace, flags: list[str]) -> None:
 
 def _watch(args: Namespace, flags: list[str]) -> None:
     run = Run.existing(args.model)
-    source = held_out(config := load_config(run.config_path, flags), args.data, args.split)
+    own = load_config(run.config_path)
+    (config := with_flags(own, flags)).check_retrieval()
+    source = held_out(config, args.data, args.split)
     from ..tracking import Mirror
     from .pool import working
     from .scorer import Scorer
     from .watch import watch
 
-    mirror = Mirror(run, load_config(run.config_path))
+    mirror = Mirror(run, own)
     with working(config) as pool:
         for result in watch(Scorer(config, source, pool, run.cache), run, config.train.steps):
             print(json.dumps(result), flush=True)

@@ -64,7 +64,6 @@ class Scorer:
     def protocol(self) -> dict[str, Any]:
         """All that a score depends on besides the checkpoint. Scores are comparable only if this is equal."""
         if "r_precision" in self.settings.metrics:
-            self.config.check_retrieval()
             self._rivals  # noqa: B018
         return {
             **self._protocol(self.captions),

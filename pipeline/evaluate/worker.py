@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,7 +20,7 @@ from .. import storage
 from ..chance import Purpose, generator
 from ..config import METRICS, Config
 from ..data.pictures import square
-from ..data.sources.rows import Part, Rejected, Row
+from ..data.sources.rows import Part, Rejected, Row, batched
 from ..drawing import Tiger, load_text
 from ..launching import WARM_CALLS
 from ..train.checkpoint import Checkpoint
@@ -149,9 +148,7 @@ class Worker:
         return {role: rows.cpu() for role, rows in features.items()}
 
     def _batched(self, items: Iterable[T]) -> Iterator[list[T]]:
-        iterator = iter(items)
-        while batch := list(islice(iterator, BATCH[self.device.type])):
-            yield batch
+        return batched(items, BATCH[self.device.type])
 
 
 def _digest(row: Row) -> bytes:

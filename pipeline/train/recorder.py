@@ -1,6 +1,5 @@
 """Writes a run's metrics, grids and checkpoints, in order, while training goes on."""
 
-import io
 import json
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from .. import storage
 from ..config import Config
 from ..data.shards import Shards
 from ..drawing import Tiger
-from ..grid import PER_PROMPT, captioned_grid
+from ..grid import PER_PROMPT, captioned_grid, png
 from ..pretrained import Frozen
 from ..run import Run
 from .backends.learner import Tensors
@@ -67,9 +66,8 @@ class Recorder:
 
     def _save(self, state: dict[str, Tensors], pictures: list[np.ndarray], step: int) -> None:
         trained = sum(tensor.numel() for part in ("generator", "heads") for tensor in state[part].values())
-        png, record = io.BytesIO(), {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
-        captioned_grid(self.prompts, pictures).save(png, "PNG")
-        storage.write(self.run.grid_path(step), png.getvalue())
+        record = {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
+        storage.write(self.run.grid_path(step), png(captioned_grid(self.prompts, pictures)))
         save_checkpoint(self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)
         if step and np.std(pictures, axis=0, dtype=np.float32).mean() < COLLAPSED:
             self.run.note(

@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.losses import clip_cosine, generator_loss, mutual_information
@@ -14,6 +13,7 @@ from ..data.loader import Batch
 from ..errors import TigerError
 from ..launching import Replayed, keep_compiled
 from ..pretrained import Frozen
+from ..tokens import padded
 from .backends.choice import make_learners
 from .backends.learner import Tensors
 from .networks import build_discriminator, build_generator
@@ -84,7 +84,7 @@ class Gan:
         train = self.train
         half_life = min(train.ema_half_life, train.ema_ramp * step * train.batch_size)  # in pictures
         if train.cuda_graphs:  # whose shapes are fixed
-            batch = batch._replace(tokens=F.pad(batch.tokens, (0, self.text.context - batch.tokens.shape[1])))
+            batch = batch._replace(tokens=padded(batch.tokens, self.text.context))
         return self._update(batch.noise.new_full((), 1 - 0.5 ** (train.batch_size / half_life)), *batch)
 
     def update(self, ema_rate: Tensor, *tensors: Tensor) -> Tensors:

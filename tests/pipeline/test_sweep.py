@@ -88,10 +88,22 @@ def test_the_search_adds_the_best_tower_of_each_round_until_none_helps(shards, p
     [
         ("base: tiny\nrows: {a: {}, b: {train: {step: 1}}}", "Unknown setting train.step in"),
         ("base: tiny\nrows: {../a: {}}", "cannot name a row's folder"),
+        (
+            "base: tiny\nrows: {a: {}, b: {eval: {metrics: [r_precision], retrieval: {name: toy-clip.random}}}}",
+            "a CLIP that training did not use",
+        ),
         ("base: tiny\nrows: [a, b]", "should have `base` and `rows`"),
     ],
 )
 def test_any_rows_mistake_comes_before_the_first_row_runs(pictures, tmp_path, table, cause):
     flags = ("--source", pictures, "--eval_source", pictures, "--out", tmp_path / "out")
     assert cause in refusal("sweep", put(tmp_path, {"t": table}) / "t", *flags)
+    assert not (tmp_path / "out").exists()
+
+
+def test_other_captions_for_finished_shards_are_refused(shards, pictures, tmp_path):
+    files = put(tmp_path, {"t": "base: tiny\nrows: {a: {}}", "captions.csv": "key,caption\n0,a bird"})
+    flags = ("--source", shards, "--captions", files / "captions.csv", "--eval_source", pictures)
+    assert "sharded already" in refusal("sweep", files / "t", *flags, "--out", tmp_path / "out")
+    assert "sharded already" in refusal("pretrain", "--config", "tiny", *flags, "--run", tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -11,7 +11,7 @@ from ...errors import TigerError
 from . import parquet
 from .columns import URL, Columns
 from .delimited import Pair
-from .rows import PICTURE_SUFFIXES, Listing, Row, Source, real_captions, suffix
+from .rows import PICTURE_SUFFIXES, Listing, Row, Source, batched, real_captions, suffix
 from .splits import Wanted, label
 from .tables import TABLE_SUFFIXES, captions_in, read_pairs
 
@@ -74,15 +74,15 @@ class UrlList:
     columns: Columns
 
     def __iter__(self) -> Iterator[Links]:
-        pairs, start = self._pairs(), 1
-        while batch := list(islice(pairs, PART_ROWS)):
+        start = 1
+        for batch in batched(self._pairs(), PART_ROWS):
             yield Links(range(start, start + len(batch)), batch)
             start += len(batch)
 
     def only(self, numbers: Iterable[int]) -> Iterator[Links]:
         """Some of the rows, by rising numbers, in parts of their own."""
-        pairs, numbers, at = self._pairs(), iter(numbers), 0
-        while batch := list(islice(numbers, PART_ROWS)):
+        pairs, at = self._pairs(), 0
+        for batch in batched(numbers, PART_ROWS):
             gaps = (number - before - 1 for before, number in zip([at, *batch], batch, strict=False))
             yield Links(batch, [next(islice(pairs, gap, None)) for gap in gaps])
             at = batch[-1]

@@ -4,7 +4,8 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import islice
+from typing import Protocol, TypeVar
 
 from ... import storage
 
@@ -12,7 +13,15 @@ PICTURE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "
 MAX_BYTES = 256 * 2**20  # of one picture's file
 PART_ROWS = 2000
 
+T = TypeVar("T")
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Python 3.11 has none."""
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
 
 
 class Rejected(Exception):
