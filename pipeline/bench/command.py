@@ -74,7 +74,8 @@ def _time(stages: Any, wanted: Any, recipe: Config, args: Namespace) -> dict[str
     if step := report.pop("training", None):
         between = recipe.checkpoint.every * step["seconds_per_step"]
         step["share_waiting_for_checkpoints"] = step["seconds_waiting_for_a_checkpoint"] / between
-        projection = project(recipe, step["seconds_per_step"], step["batch_size"], step["gradient_bytes"])
+        timed = ("seconds_per_step", "batch_size", "gradient_bytes", "seconds_to_draw_again")
+        projection = project(recipe, *(step[key] for key in timed))
         report = {**step, **report, "projection": projection}
     return report
 

@@ -10,14 +10,20 @@ NODE = 8  # devices
 WITHIN_NODE, BETWEEN_NODES = 200e9, 40e9
 
 
-def project(recipe: Config, seconds_per_step: float, batch_size: int, gradient_bytes: int) -> list[dict[str, Any]]:
-    """Each device takes the timed batch, and waits for a ring all-reduce of both gradients, with no overlap."""
+def project(
+    recipe: Config, seconds_per_step: float, batch_size: int, gradient_bytes: int, seconds_to_draw: float = 0
+) -> list[dict[str, Any]]:
+    """Each device takes the timed batch, and a step waits for a ring all-reduce of both gradients, with no overlap.
+
+    Too few devices for the recipe's batch accumulate, and so draw each picture once more.
+    """
     pictures, rows = recipe.train.steps * recipe.train.batch_size, []
     for devices in DEVICES:
         exchange = 2 * (devices - 1) / devices * gradient_bytes / (WITHIN_NODE if devices <= NODE else BETWEEN_NODES)
-        rate = devices * batch_size / (seconds_per_step + exchange)
-        hours = pictures / rate / 3600
         least_batch = max(recipe.train.batch_size, devices * batch_size)
+        passes = least_batch / (devices * batch_size)
+        rate = least_batch / (passes * (seconds_per_step + seconds_to_draw * (passes > 1)) + exchange)
+        hours = pictures / rate / 3600
         rows.append(
             {
                 "devices": devices,

@@ -141,6 +141,8 @@ class Stages:
             "gradient_bytes": 4 * sum(p.numel() for net in (gan.g, gan.d) for p in net.pieces().values()),
             "seconds_waiting_for_a_checkpoint": self.seconds(lambda: self._snapshot(gan), 1, 0),
         }
+        redraw = partial(gan.draw, self.batch, gan.text(self.batch.tokens).float(), last=True, to_learn=False)
+        report["seconds_to_draw_again"] = self.seconds(redraw) if gan.passes == 1 else 0.0  # or the step has it
         if with_profile:
             report["milliseconds"] = self.largest_costs(step)
         if with_plain:

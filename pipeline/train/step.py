@@ -97,7 +97,7 @@ class Gan:
         for i, (part, sentence) in enumerate(zip(micro, sentences, strict=True), start=1):
             # With one pass, these pictures and features serve both updates. With more, keeping all their graphs
             # would undo the saving in memory, so they are drawn again below.
-            drawn = self._draw(part, sentence, last=True, to_learn=passes == 1)
+            drawn = self.draw(part, sentence, last=True, to_learn=passes == 1)
             real, _ = self.towers(part.pictures.to(sentence.dtype) / 127.5 - 1, self._crops(part.real_crops), False)
             fake = {name: [level.detach() for level in maps] for name, maps in drawn[0].items()}
             wrong = sentence.unflatten(0, (-1, self.train.group_size)).roll(1, dims=1).flatten(0, 1)
@@ -111,7 +111,7 @@ class Gan:
         share = (1 + 0 * metrics["grad_norm/d"]) / passes  # NaN if that update was skipped, so that this one is too
         with self.d.frozen():
             for i, (part, sentence) in enumerate(zip(micro, sentences, strict=True), start=1):
-                fake, embedding = drawn if passes == 1 else self._draw(part, sentence, last=i == passes, to_learn=True)
+                fake, embedding = drawn if passes == 1 else self.draw(part, sentence, last=i == passes, to_learn=True)
                 agreement = sentence.new_zeros(())
                 if embedding is not None:
                     agreement = clip_cosine(embedding, sentence)
@@ -127,7 +127,7 @@ class Gan:
         self._average(ema_rate * metrics["grad_norm/g"].isfinite())
         return dict(metrics)
 
-    def _draw(self, batch: Batch, sentence: Tensor, last: bool, to_learn: bool) -> tuple[Features, Tensor | None]:
+    def draw(self, batch: Batch, sentence: Tensor, last: bool, to_learn: bool) -> tuple[Features, Tensor | None]:
         """Generated pictures as the towers see them. Only `to_learn` brings a graph and CLIP's embedding."""
         with torch.set_grad_enabled(to_learn):
             pictures = self.g.forward(batch.noise, sentence, last=last)

@@ -29,6 +29,15 @@ def test_every_stage_is_timed_and_the_recipe_projected(capsys):
     assert all(value > 0 for stage in ("drawing", "sharding", "loading") for value in report[stage].values())
 
 
+def test_too_few_devices_for_the_batch_pay_for_drawing_twice(capsys):
+    one, node, *_ = project(load_config("cc12m"), 0.05, 64, 0, seconds_to_draw=0.014)
+    assert (one["pictures_per_second"], node["pictures_per_second"]) == pytest.approx((1000, 8 * 1280))
+    tiger("bench", "--config", "tiny", "--only", "training")
+    report = json.loads(capsys.readouterr().out)
+    assert report["micro_batches"] == 1
+    assert report["seconds_to_draw_again"] > 0
+
+
 def test_a_projection_adds_the_exchange_to_the_step():
     one, node, many, _ = project(load_config("cc12m"), 0.05, 64, 400_000_000)
     assert (one["pictures_per_second"], one["global_batch"], many["global_batch"]) == (1280, 512, 4096)
