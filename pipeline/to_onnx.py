@@ -13,7 +13,8 @@ def write_onnx(model: str, path: str) -> int:
     tiger = Tiger.load(model, "cpu")
     example = tiger.tokens(["a red bird", "a train"]), torch.zeros(2, tiger.generator.noise_dim)
     batch = torch.export.Dim("batch")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # all about the exporter's own insides
         torch.onnx.export(
             tiger.painter.eval(),

@@ -3,7 +3,6 @@ import torch
 
 from tests.checks import assert_all_near, assert_near
 from tests.making import randomised
-from tiger_gan.models import convolution
 from tiger_gan.models.depthwise import Depthwise
 from tiger_gan.models.generator import Generator
 from tiger_gan.pipeline.bench import plain
@@ -19,10 +18,12 @@ def inputs(dtype=torch.float32):
     return torch.randn(3, 16, generator=torch.Generator().manual_seed(0)).to(dtype).split([10, 6], dim=1)
 
 
-@pytest.mark.parametrize("wide", [6, 256])
+@pytest.mark.parametrize("as_if_large", [False, True])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_rewrites_equal_the_plain_formula_with_gradients(layout, wide, monkeypatch):
-    monkeypatch.setattr(convolution, "WIDE", wide)
+def test_rewrites_equal_the_plain_formula_with_gradients(layout, as_if_large, monkeypatch):
+    if as_if_large:
+        monkeypatch.setattr("tiger_gan.models.convolution.WIDE", 6)
+        monkeypatch.setattr("tiger_gan.models.generator.CPU_MAP_BYTES", 30_000)
     generator = randomised(Generator(64, 3, 10, 6)).double().to(memory_format=layout)
     fast, slow = generator(*inputs(torch.float64)), plain.generate(generator, *inputs(torch.float64))
     assert_near(fast, slow, 1e-12)
