@@ -49,7 +49,11 @@ def download(
         )
         headers = {"User-Agent": f"{AGENT}/{version('tiger-gan')}", "Accept-Encoding": "identity"}
         async with aiohttp.ClientSession(
-            connector=connector, headers=headers, cookie_jar=aiohttp.DummyCookieJar(), read_bufsize=2**20
+            connector=connector,
+            headers=headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=2**20,
+            response_class=_Response,
         ) as session:
             with ThreadPoolExecutor(threads) as pool:
                 return await asyncio.gather(*map(_Client(session, pool, convert, options).outcome, rows))
@@ -102,6 +106,14 @@ def _address(text: str, base: str = "") -> URL:
         return URL(f"{parts.scheme}://{URL(f'//{parts.netloc}').raw_authority}{rest}", encoded=True)
     except ValueError:
         raise Rejected("bad URL") from None
+
+
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Any) -> aiohttp.ClientResponse:
+        """Unless the server repeats our `close`, aiohttp would keep the connection, and another try be lost on it."""
+        if self.request_info.headers.get("Connection") == "close":
+            connection.protocol.force_close()
+        return await super().start(connection)
 
 
 class _Host:

@@ -72,6 +72,19 @@ def test_every_link_is_a_sample_or_has_its_reason_and_only_passing_faults_are_tr
     assert web.take_asked() == {f"/{name}": case[2] for name, case in bad.items()} | once | {"/flaky": 3}
 
 
+def test_a_connection_that_was_asked_to_close_is_not_used_again(web, tmp_path):
+    ports = []
+
+    def slow_to_hang_up(request):
+        ports.append(request.client_address[1])
+        moved("/picture")(request) if request.path == "/link" else request.answer(JPEG)
+        request.close_connection = False
+
+    web.pages = dict.fromkeys(["/link", "/picture"], slow_to_hang_up)
+    assert manifest(fetch(tmp_path, web.listing(["link"])))["samples"] == 1
+    assert len(set(ports)) == len(ports) == 2
+
+
 @pytest.mark.parametrize(
     ("headers", "out"),
     [
