@@ -63,7 +63,8 @@ def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored
         wait_until(lambda: state(job) in ("PENDING", "FAILED", "COMPLETED"), 300, 0.5)
         assert state(job) == "PENDING", log.read_text()
         assert 0 < (stopped := Run(str(run)).latest_step()) < 40
-        do("scontrol", "update", f"JobId={job}", "StartTime=now")
+        # slurmd refuses a credential from the very second in which it revoked the job's last one.
+        do("scontrol", "update", f"JobId={job}", "StartTime=now+3")
         ends_well(job)
         ends_well(do(*submit, "launch/eval.sbatch", run, "--data", pictures))
     assert log.read_text().count("in a world of 2") == 2
