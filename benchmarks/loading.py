@@ -1,8 +1,9 @@
 """Our loader beside stock webdataset with PIL and torchvision's transforms, on the same shards.
 
-    python benchmarks/loading.py SHARDS
+    python benchmarks/loading.py SHARDS [THEIR_COPY_ON_S3]
 
-Both give batches of 64 cropped and flipped 256 px pictures with CLIP's tokens, in turns, in this process.
+Both give batches of 64 cropped and flipped 256 px pictures with CLIP's tokens, in turns, in this process. webdataset
+has no reader for S3, so it always has the local files.
 """
 
 import json
@@ -36,6 +37,8 @@ def main() -> None:
     torch.set_num_threads(1)
     shards, config = Shards(sys.argv[1]), load_config("cc12m", ["--train.batch_size", str(BATCH)])
     loaders = {"tiger": batches(shards, config, 0), "webdataset": stock(shards)}
+    if sys.argv[2:]:
+        loaders["tiger from S3"] = batches(Shards(sys.argv[2]), config, 0)
     seconds = dict.fromkeys(loaders, 0.0)
     for turn in range(TURNS + 1):
         for name, loader in loaders.items():
@@ -44,7 +47,8 @@ def main() -> None:
             time.sleep(0.3)  # so that what is read ahead is charged to its own loader
             seconds[name] += (time.process_time() - began) * bool(turn)
     rates = {name: round(BATCH * BATCHES * TURNS / total) for name, total in seconds.items()}
-    print(json.dumps({"pictures_per_cpu_second": rates, "ratio": round(rates["tiger"] / rates["webdataset"], 2)}))
+    ratios = {name: round(rate / rates["webdataset"], 2) for name, rate in rates.items() if name != "webdataset"}
+    print(json.dumps({"pictures_per_cpu_second": rates, "ratios": ratios}))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from .errors import TigerError
 P = ParamSpec("P")
 T = TypeVar("T")
 OUTAGE_SECONDS = 600
+S3_CONNECTIONS = 32  # as many ranges as the loader asks for at once
 _answered = threading.Event()
 PARTIAL = ".partial"  # ends the name of a local file that is still being written
 
@@ -56,9 +57,13 @@ def user_cache() -> str:
 
 
 def filesystem(path: str) -> Any:
+    if is_local(path):
+        return fsspec.filesystem("file", auto_mkdir=True)
+    # Unless it is told, botocore signs addresses in a way that AWS's newer buckets refuse.
+    config = {"signature_version": "s3v4", "max_pool_connections": S3_CONNECTIONS}
+    config |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     # Other processes write where this one lists, so a cached listing would be stale.
-    options = {"auto_mkdir": True} if is_local(path) else {"use_listings_cache": False}
-    return fsspec.filesystem("file" if is_local(path) else "s3", **options)
+    return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config)
 
 
 def _patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
@@ -150,13 +155,6 @@ def sizes(folder: str, depth: int | None = None) -> dict[str, int]:
 @_patient
 def read(path: str, start: int | None = None, end: int | None = None) -> bytes:
     return filesystem(path).cat_file(path, start=start, end=end)
-
-
-def read_ranges(ranges: list[tuple[str, int, int]]) -> list[bytes]:
-    """Many (path, start, end) at once, which S3 serves concurrently. Any that fails is tried again by itself."""
-    paths, starts, ends = map(list, zip(*ranges, strict=True))
-    parts = filesystem(ranges[0][0]).cat_ranges(paths, starts, ends)
-    return [read(*asked) if isinstance(part, Exception) else part for asked, part in zip(ranges, parts, strict=True)]
 
 
 def read_text(path: str) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 
 from .. import storage, streams
 from ..errors import TigerError
+from .ranges import read_ranges
 from .sources.columns import KEY, URL, Columns
 from .sources.rows import PICTURE_SUFFIXES, Row, Source, batched, real_captions, short_hash, suffix
 from .sources.tables import read_captions
@@ -73,7 +74,7 @@ class Lookup:
         entries = [entry for first, last in spans for entry in self.entries[first:last].tolist()]
         ranges = [(self.path, int(self.ends[entry]), int(self.ends[entry + 1])) for entry in entries]
         found: dict[str, list[str]] = defaultdict(list)
-        for name, captions in map(json.loads, storage.read_ranges(ranges) if ranges else ()):
+        for name, captions in map(json.loads, read_ranges(ranges) if ranges else ()):
             found[name] += captions
         return found
 

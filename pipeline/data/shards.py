@@ -6,6 +6,7 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any, BinaryIO
 
@@ -15,6 +16,7 @@ from .. import storage, streams
 from ..chance import Purpose, generator
 from ..errors import TigerError
 from .options import Options
+from .ranges import Range, read_ranges
 
 FORMAT = 1
 BLOCK = 512  # a tar header's size, and the unit that files are padded to
@@ -23,6 +25,7 @@ BLANK_SUM = sum(BLANK[136:148] + b" " * 8 + BLANK[156:])  # its checksum counts 
 
 # One record a sample in `index/NAME.idx`. The `.json` follows the `.jpg`; the checksum is of both.
 INDEX = np.dtype([("jpg_at", "<u8"), ("jpg_size", "<u4"), ("json_size", "<u4"), ("crc32", "<u4")])
+INDEX_HELD = 2**16  # samples. Fewer are read in short runs, where asking for the index each time would cost most
 
 
 def tar_path(root: str, name: str) -> str:
@@ -177,9 +180,11 @@ class Shards:
         for (owner, _), places in groupby(range(len(wanted)), key=lambda i: (owners[i], wanted[i] - i)):
             first, *rest = wanted[list(places)].tolist()
             runs.append((self._shards[owner]["name"], first, first - int(self._starts[owner]), 1 + len(rest)))
-        width = INDEX.itemsize
-        ranges = [(index_path(self.root, name), at * width, (at + count) * width) for name, _, at, count in runs]
-        indexes = [np.frombuffer(data, INDEX).tolist() for data in _fetch(ranges)]
+        spans = [(name, at, at + count) for name, _, at, count in runs]
+        if self.samples <= INDEX_HELD:
+            indexes = [self._whole_index[name][start:end].tolist() for name, start, end in spans]
+        else:
+            indexes = [index.tolist() for index in self._indexes(spans)]
         ranges = [
             (tar_path(self.root, run[0]), index[0][0], index[-1][0] + _span(index[-1][1]) + index[-1][2])
             for run, index in zip(runs, indexes, strict=True)
@@ -194,9 +199,19 @@ class Shards:
                 samples[number] = Sample(jpg, **json.loads(record))
         return samples
 
+    @cached_property
+    def _whole_index(self) -> dict[str, np.ndarray]:
+        spans = [(shard["name"], 0, shard["samples"]) for shard in self._shards if shard["samples"]]
+        return {name: index for (name, *_), index in zip(spans, self._indexes(spans), strict=True)}
 
-def _fetch(ranges: list[tuple[str, int, int]]) -> list[bytes]:
-    parts = storage.read_ranges(ranges)
+    def _indexes(self, spans: list[tuple[str, int, int]]) -> list[np.ndarray]:
+        width = INDEX.itemsize
+        ranges = [(index_path(self.root, name), start * width, end * width) for name, start, end in spans]
+        return [np.frombuffer(data, INDEX) for data in _fetch(ranges)]
+
+
+def _fetch(ranges: list[Range]) -> list[bytes]:
+    parts = read_ranges(ranges)
     for (path, start, end), data in zip(ranges, parts, strict=True):
         if len(data) != end - start:
             raise _damaged(path, f"it ends before byte {end}")

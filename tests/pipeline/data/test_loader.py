@@ -38,6 +38,15 @@ def test_any_world_size_resumes_on_the_unbroken_runs_batches(shards, world_size)
         assert all(torch.equal(a, b) for a, b in zip(found, expected, strict=True))
 
 
+def test_an_index_too_large_to_hold_gives_the_same_samples(tmp_path, monkeypatch):
+    tars = {"a.tar": sample_tar(range(3)), "b.tar": sample_tar(range(3, 12))}
+    root, numbers = str(shard(put(tmp_path / "in", tars), tmp_path / "out")), [11, 0, 2, 3, 4, 7, 2]
+    held = Shards(root).read(numbers)
+    assert [held[number].captions[0] for number in numbers] == [f"picture {number}" for number in numbers]
+    monkeypatch.setattr("tiger_gan.pipeline.data.shards.INDEX_HELD", 0)
+    assert Shards(root).read(numbers) == held
+
+
 def test_noise_and_crops_differ_across_ranks_and_steps(shards):
     all_steps = list(steps(shards, 0, 4, world_size=4))
     noise = torch.cat([batch.noise for batch in all_steps])

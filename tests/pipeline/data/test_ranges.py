@@ -1,0 +1,48 @@
+import pytest
+
+from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.data import ranges
+from tiger_gan.pipeline.data.ranges import read_ranges
+
+DATA = bytes(range(256)) * 1000
+SPANS = [(0, 1), (5, 200_000), (255_990, 256_000), (5, 9)]
+EXPECTED = [DATA[start:end] for start, end in SPANS]
+
+
+def written(folder):
+    storage.write(path := f"{folder}/a b+c%20é&[1].tar", DATA)
+    return [(path, *span) for span in SPANS]
+
+
+def test_local_ranges(tmp_path):
+    assert read_ranges(written(tmp_path)) == EXPECTED
+
+
+def test_s3_serves_them_by_an_address_that_is_signed_anew_in_time(bucket, monkeypatch):
+    asked, s3, signed = written(bucket), storage.filesystem(bucket), []
+    sign = s3._url
+    monkeypatch.setattr(s3, "_cat_file", None)
+    monkeypatch.setattr(s3, "cat_file", None)
+    monkeypatch.setattr(s3, "_url", lambda path: signed.append(path) or sign(path))
+    monkeypatch.setattr(ranges, "SIGNED_SECONDS", 10**12)
+    assert [part for one in asked for part in read_ranges([one])] == EXPECTED
+    assert len(signed) == 1
+    monkeypatch.setattr(ranges, "SIGNED_SECONDS", 1)
+    assert read_ranges(asked[:1]) == EXPECTED[:1]
+    assert len(signed) == 2
+    assert "X-Amz-Signature=" in s3.url(asked[0][0])
+
+
+def test_a_refused_address_gives_the_bytes_and_not_the_refusal(bucket, monkeypatch):
+    asked, s3 = written(bucket), storage.filesystem(bucket)
+    unsigned = s3.url(asked[0][0]).partition("?")[0]
+    monkeypatch.setattr(ranges, "_addresses", lambda *_: {asked[0][0]: unsigned})
+    plain, read = [], s3._cat_file
+    monkeypatch.setattr(s3, "_cat_file", lambda path, **span: plain.append(path) or read(path, **span))
+    assert read_ranges(asked) == EXPECTED
+    assert len(plain) == len(asked)
+
+
+def test_a_missing_file_is_named(bucket):
+    with pytest.raises(FileNotFoundError, match=r"gone\.tar"):
+        read_ranges([*written(bucket), (f"{bucket}/gone.tar", 0, 1)])
