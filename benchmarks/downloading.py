@@ -3,12 +3,14 @@
     python benchmarks/downloading.py FOLDER_OF_JPEGS ROWS --img2dataset PATH
 
 Each whole command is charged all the CPU time that the machine spent meanwhile, less the server's, so keep it idle.
+They take turns, since a machine's speed drifts, and the turn with the median ratio is reported.
 """
 
 import argparse
 import asyncio
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -19,6 +21,8 @@ from pathlib import Path
 
 import psutil
 from aiohttp import web
+
+TURNS = 3
 
 
 def serve(files: list[bytes]) -> int:
@@ -61,12 +65,18 @@ def main() -> None:
         )
         flags += f" --resize_mode keep_ratio --processes_count {cores} --thread_count 8"
         flags += f" --number_sample_per_shard {min(5000, -(-args.rows // cores))}"
-        peer = timed([args.img2dataset, "--url_list", listing, "--output_folder", theirs, *flags.split()], args.rows)
-        tiger = timed([Path(sys.executable).with_name("tiger"), "shard", listing, ours, "--allow_private"], args.rows)
-        assert json.loads((ours / "manifest.json").read_text())["samples"] == args.rows
-        assert sum(json.loads(path.read_text())["successes"] for path in theirs.glob("*_stats.json")) == args.rows
-    ratio = tiger["pictures_per_cpu_second"] / peer["pictures_per_cpu_second"]
-    print(json.dumps({"tiger": tiger, "img2dataset": peer, "ratio": round(ratio, 2)}))
+        peer_command = [args.img2dataset, "--url_list", listing, "--output_folder", theirs, *flags.split()]
+        command = [Path(sys.executable).with_name("tiger"), "shard", listing, ours, "--allow_private"]
+        turns = []
+        for _ in range(TURNS):
+            peer, tiger = timed(peer_command, args.rows), timed(command, args.rows)
+            assert json.loads((ours / "manifest.json").read_text())["samples"] == args.rows
+            assert sum(json.loads(path.read_text())["successes"] for path in theirs.glob("*_stats.json")) == args.rows
+            turns.append((round(tiger["pictures_per_cpu_second"] / peer["pictures_per_cpu_second"], 2), tiger, peer))
+            shutil.rmtree(ours)
+            shutil.rmtree(theirs)
+    ratio, tiger, peer = sorted(turns, key=lambda turn: turn[0])[TURNS // 2]
+    print(json.dumps({"tiger": tiger, "img2dataset": peer, "ratio": ratio, "ratios": [turn[0] for turn in turns]}))
 
 
 if __name__ == "__main__":

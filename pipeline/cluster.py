@@ -41,6 +41,8 @@ def connect() -> Any:
     home, real_home = tempfile.mkdtemp(prefix="tiger-ray-"), os.path.expanduser("~")
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     os.environ["HOME"] = private_home(Path(home))
+    # Workers that were started ahead would lack the real home, and so never get a task.
+    options["_system_config"] = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
     try:
         ray.init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": real_home}}, **options)
     finally:
