@@ -5,6 +5,7 @@ import pytest
 from tests.checks import checksums
 from tests.making import BIN, SHORT, contents, run_process, tiger
 from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.data.ranges import read_ranges
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -28,7 +29,7 @@ def test_listing_appending_and_removing(folder):
     storage.append(f"{folder}/1.txt", b"abc", b"def")
     storage.remove(f"{folder}/1"), storage.remove(f"{folder}/none")
     assert storage.sizes(folder) == {"1.txt": 6, "10/a": 3}
-    assert storage.read(f"{folder}/1.txt", 2, 5) == b"cde"
+    assert read_ranges([(f"{folder}/1.txt", 2, 5), (f"{folder}/10/a", 0, 1)]) == [b"cde", b"a"]
 
 
 def test_the_whole_job_runs_on_s3_and_gives_the_local_result(bucket, pictures, shards, trained):
