@@ -24,6 +24,7 @@ MAY_CHANGE = (
     "train.steps",
     "train.log_every",
     "train.micro_batch",
+    "train.device",
     "train.compile",
     "train.cuda_graphs",
     "text.",  # the encoder is held to its digest, wherever its files are
@@ -144,8 +145,9 @@ class Train(Section):
     ema_ramp: PositiveFloat = 0.05
     ema_half_life: PositiveInt = 64_000
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    device: Literal["auto", "cpu"] = "auto"
     compile: bool | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = None
     log_every: PositiveInt = 50
 
     @model_validator(mode="after")
