@@ -19,7 +19,7 @@ test: install
 
 test-gpu: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU.")'
-	TIGER_TEST_GPU=1 $(BIN)/pytest tests/models/test_kernels.py tests/pipeline/train/test_step.py
+	TIGER_TEST_GPU=1 $(BIN)/pytest tests/models/test_kernels.py tests/test_gpu.py --numprocesses 6
 
 lint: install
 	$(BIN)/ruff check

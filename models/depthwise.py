@@ -10,13 +10,15 @@ from . import kernels
 class Depthwise(nn.Conv2d):
     """One filter per channel: 3x3 taps side by side, or if `dilated`, 5x5 taps 3 pixels apart."""
 
+    triton = False
+
     def __init__(self, width: int, dilated: bool) -> None:
         size, dilation = (5, 3) if dilated else (3, 1)
         super().__init__(width, width, size, padding=size // 2 * dilation, dilation=dilation, groups=width)
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.bias is not None
-        if kernels.apply_to(x):
+        if self.triton:
             return kernels.depthwise.convolve(x, self.weight, self.bias, self.dilation[0])
         if self.dilation[0] == 1 or torch.compiler.is_exporting():  # another runtime has its own kernel
             return super().forward(x)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Self, cast
 
 import torch
@@ -19,10 +19,10 @@ SLOPE = 0.2
 CPU_MAP_BYTES = 8 * 2**20
 
 
-def modulate(x: Tensor, values: Tensor) -> Tensor:
+def modulate(x: Tensor, values: Tensor, triton: bool = False) -> Tensor:
     """Twice affine and leaky ReLU. `values` is (4, batch, width): a scale and a shift, and a second scale and shift."""
     # torch.compile fuses the formula into the pass before it, but takes thirteen passes for its gradients.
-    if kernels.apply_to(x) and (torch.is_grad_enabled() or not torch.compiler.is_compiling()):
+    if triton and (torch.is_grad_enabled() or not torch.compiler.is_compiling()):
         return kernels.modulation.modulate(x, values, SLOPE)
     for scale, shift in values.unflatten(0, (2, 2))[..., None, None]:
         x = F.leaky_relu(torch.addcmul(shift, x, scale), SLOPE, inplace=True)
@@ -47,6 +47,8 @@ class Affine(nn.Module):
 
 class DeepFusion(nn.Module):
     """Twice affine and leaky ReLU, then a 3x3 convolution, with nearest 2x upsampling before it if `upsample`."""
+
+    triton = False
 
     def __init__(self, condition_dim: int, width_in: int, width_out: int, upsample: bool) -> None:
         super().__init__()
@@ -74,7 +76,7 @@ class DeepFusion(nn.Module):
         values = torch.baddbmm(last_bias[:, None], hidden, last_weight.mT)
         if owed is not None:
             values = torch.stack([values[0], (values[1] + values[0] * owed).to(values.dtype), *values[2:]])
-        return convolve(modulate(x, values), kernel, self.upsample)
+        return convolve(modulate(x, values, self.triton), kernel, self.upsample)
 
 
 class GlobalFusion(nn.Sequential):
@@ -152,6 +154,21 @@ class Generator(nn.Module):
         )
         self.to_rgb = nn.Conv2d(width, 3, 3, padding=1)
 
+    @property
+    def device(self) -> torch.device:
+        return self.stem.weight.device
+
+    def tensors(self) -> list[Tensor]:
+        """The weights, and their arranged forms."""
+        arranged = (module.fixed or () for module in self.modules() if isinstance(module, DeepFusion))
+        return [*self.parameters(), *chain.from_iterable(arranged)]
+
+    def use_triton(self, triton: bool) -> Self:
+        for module in self.modules():
+            if isinstance(module, DeepFusion | Depthwise):
+                module.triton = triton
+        return self
+
     def for_drawing(self) -> Self:
         """Arranges the weights once, where they are now, and not in every call. It cannot be trained afterwards."""
         dtype = torch.bfloat16 if self.bf16 else self.stem.weight.dtype
@@ -165,7 +182,7 @@ class Generator(nn.Module):
         return self
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.stem.weight.device.type, torch.bfloat16, enabled=self.bf16)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     def forward(self, noise: Tensor, sentence: Tensor) -> Tensor:
         # Autocast is entered here because DeepSpeed switches off one that is entered around its engine.

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Features = dict[str, list[Tensor]]  # a tower's name -> one map (batch, width, grid, grid) for each tapped block
 
@@ -26,7 +27,10 @@ class TextTower(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """`tokens` may be cut after the longest caption: attention is causal, so padding changes nothing."""
         length = tokens.shape[1]
-        x = self.transformer(self.embedding(tokens) + self.positions[:length], attn_mask=self.mask[:length, :length])
+        x = self.embedding(tokens) + self.positions[:length]
+        # Not cuDNN's attention, which builds a new plan for each length.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            x = self.transformer(x, attn_mask=self.mask[:length, :length])
         ends = x[
             torch.arange(x.shape[0], device=x.device), tokens.argmax(dim=1)
         ]  # the end token has the highest number
@@ -171,7 +175,7 @@ class Towers(nn.ModuleDict):
             else:
                 maps = tower(by_size[tower.size])[0] if tower.layers else []
             if maps:
-                features[name] = maps
+                features[name] = [level.contiguous(memory_format=torch.channels_last) for level in maps]
         return features, embedding
 
 

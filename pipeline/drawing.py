@@ -1,55 +1,94 @@
 """Draws pictures from a trained model."""
 
+import copy
+import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from ..models import kernels
 from ..models.generator import Generator
 from . import chance
 from .attngan import unpacked
 from .config import Config
 from .errors import TigerError
-from .launching import Replayed, keep_compiled
+from .fastpath import FastPath, check_errors, compiled, randomised, relative_error, verified
+from .graphs import WARM_CALLS, Replayed
 from .pretrained import check_identity, load_text_encoder, text_identity
 from .run import find_checkpoint
 from .tokens import padded
 from .train.checkpoint import Checkpoint
 from .train.networks import build_generator
-from .train.ranks import best_device
+from .train.ranks import Ranks, best_device
 
+log = logging.getLogger(__name__)
 GPU_BATCH = 64
+# On the fast path, batches and captions are padded to these, so that there are few shapes to compile and capture.
+BATCH_SIZES, TOKENS = (1, 8, GPU_BATCH), 32
+IMAGE_ERROR = 0.05  # by which two ways of generating in bf16 may differ
 
 
-class Painter(nn.Module):
-    """Tokens and noise to pictures, as (batch, size, size, 3) bytes."""
+class Sampler(nn.Module):
+    """Turns tokens and noise into images, as (batch, size, size, 3) bytes."""
 
     def __init__(self, generator: Generator, text: Any) -> None:
         super().__init__()
         self.generator, self.text = generator, text
 
     def forward(self, tokens: Tensor, noise: Tensor) -> Tensor:
-        return self.paint(self.text(tokens).float(), noise)
+        return self.from_sentences(self.text(tokens).float(), noise)
 
-    def paint(self, sentences: Tensor, noise: Tensor) -> Tensor:
-        return (
-            ((self.generator(noise, sentences) + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
-        )
+    def from_sentences(self, sentences: Tensor, noise: Tensor) -> Tensor:
+        levels = ((self.generator(noise, sentences) + 1) * 127.5).round().clamp(0, 255)
+        return levels.to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+
+    def on(self, path: FastPath) -> Callable[[Tensor, Tensor], Tensor]:
+        """The same function on a fast path. It shares the weights, and takes its arguments from any device."""
+        shared = {id(tensor): tensor for tensor in self.generator.tensors()}
+        fast: Any = Sampler(copy.deepcopy(self.generator, shared).use_triton(path.triton), self.text)
+        if path.compile:
+            fast.from_sentences = compiled(fast.from_sentences)
+        if not path.graphs:
+            return lambda *inputs: fast(*(tensor.to(self.generator.device, non_blocking=True) for tensor in inputs))
+        replayed = Replayed(fast, self.generator.device)
+        return lambda *inputs: replayed(*inputs).clone()
+
+
+@torch.no_grad()
+def _check_sampler(sampler: Sampler, batch_size: int, path: FastPath) -> None:
+    """Over enough calls that the last is replayed from a CUDA graph, each with other prompts and noise."""
+    sampler = Sampler(randomised(copy.deepcopy(sampler.generator)).for_drawing(), sampler.text)
+    fast, plain, rng = sampler.on(path), sampler.on(FastPath()), torch.Generator().manual_seed(0)
+    for call in range(1 + WARM_CALLS * path.graphs):
+        tokens = _padded(sampler.text.tokenize([f"{'red ' * call}bird {i}" for i in range(batch_size)]), sampler.text)
+        noise = torch.randn(batch_size, sampler.generator.noise_dim, generator=rng)
+        found = fast(tokens, noise).float()
+    expected = torch.cat(list(map(plain, tokens.split(8), noise.split(8)))).float()
+    mean = expected.mean((1, 2), keepdim=True)
+    check_errors({"a generated image": (relative_error(found - mean, expected - mean), IMAGE_ERROR)})
+
+
+def _padded(tokens: Tensor, text: Any) -> Tensor:
+    return padded(tokens, TOKENS if tokens.shape[1] <= TOKENS < text.context else text.context)
 
 
 class Tiger:
     """A generator with the text encoder that it was trained with."""
 
-    def __init__(self, generator: Generator, text: Any, truncation: float | None = None) -> None:
-        self.generator, self.text, self.truncation = generator, text, truncation
-        self.painter, self.device = Painter(generator, text), generator.stem.weight.device
-        self._replayed, self._lock = Replayed(self.painter), threading.Lock()  # a graph has one place for its inputs
+    def __init__(self, config: Config, generator: Generator, text: Any, path: FastPath) -> None:
+        self.config, self.generator, self.text, self.truncation = config, generator, text, config.eval.truncation
+        self.sampler, self.device, self.path = Sampler(generator, text), generator.device, path
+        self._samplers: dict[int, Callable[[Tensor, Tensor], Tensor]] = {}  # by batch size
+        self._lock = threading.Lock()  # a graph has one place for its inputs
 
     @classmethod
     def load(
@@ -59,24 +98,20 @@ class Tiger:
 
         `compile` pays for many thousands of pictures: the first call with each size of batch then takes a minute.
         """
-        checkpoint = find_checkpoint(model)
-        text = load_text(checkpoint)
-        return cls.from_weights(
-            checkpoint.config, checkpoint.tensors("ema"), text, torch.device(device or best_device()), compile
-        )
+        checkpoint, device = find_checkpoint(model), torch.device(device or best_device())
+        text, path = load_text(checkpoint), sampling_path(device, compile)
+        return cls.from_weights(checkpoint.config, checkpoint.tensors("ema"), text, device, path)
 
     @classmethod
     def from_weights(
-        cls, config: Config, weights: dict[str, Tensor], text: Any, device: torch.device, compile: bool = False
+        cls, config: Config, weights: dict[str, Tensor], text: Any, device: torch.device, path: FastPath | None = None
     ) -> "Tiger":
         with torch.device("meta"):
             generator = build_generator(config, text.dim, bf16=device.type == "cuda")
         generator.load_state_dict(weights, assign=True)
-        generator = generator.to(device).for_drawing()
-        if compile:
-            keep_compiled()
-            generator.compile()
-        return cls(generator, text.to(device), config.eval.truncation)
+        path = sampling_path(device) if path is None else path
+        text = text.to(device, torch.bfloat16 if path and generator.bf16 else None)  # as in training
+        return cls(config, generator.to(device).for_drawing(), text, path)
 
     def generate(
         self, prompts: str | Sequence[str], seed: int = 0, count: int = 1, truncation: float | None = None
@@ -95,9 +130,12 @@ class Tiger:
         if count < 1:
             raise TigerError(f"The count should be 1 or more, not {count}.")
         wanted = [(prompt, seed + i) for prompt in prompts for i in range(count)]
-        for start in range(0, len(wanted), self.batch_size):
-            texts, seeds = zip(*wanted[start : start + self.batch_size], strict=True)
-            yield from self.draw(texts, list(map(_chance, seeds)), self._or_usual(truncation)).cpu().numpy()
+        batches = (
+            zip(*wanted[at : at + self.batch_size], strict=True) for at in range(0, len(wanted), self.batch_size)
+        )
+        yield from _on_host(
+            self.draw(texts, list(map(_chance, seeds)), self._or_usual(truncation)) for texts, seeds in batches
+        )
 
     @torch.no_grad()
     def interpolate(
@@ -106,11 +144,11 @@ class Tiger:
         """From each (prompt, seed) to the next in `frames` steps. At a stop, it is that prompt's and seed's picture."""
         if len(stops) < 2 or frames < 1:
             raise TigerError("An interpolation needs two or more prompts or seeds, and one or more frames.")
-        noise = self._noise([_chance(seed) for _, seed in stops], self._or_usual(truncation))
+        noise = self._noise([_chance(seed) for _, seed in stops], self._or_usual(truncation)).to(self.device)
         sentences = torch.cat([self.text(self.text.tokenize([prompt]).to(self.device)).float() for prompt, _ in stops])
         shares = (torch.arange(frames, device=self.device) / frames)[:, None]
         ways = [torch.cat([*(_arc(a, b, shares) for a, b in pairwise(ends)), ends[-1:]]) for ends in (sentences, noise)]
-        batches = map(self.painter.paint, *(way.split(self.batch_size) for way in ways))
+        batches = map(self.sampler.from_sentences, *(way.split(self.batch_size) for way in ways))
         return [Image.fromarray(picture) for batch in batches for picture in batch.cpu().numpy()]
 
     def tokens(self, prompts: Sequence[str]) -> Tensor:
@@ -125,14 +163,24 @@ class Tiger:
     @torch.no_grad()
     def draw(self, prompts: Sequence[str], chances: Sequence[np.random.Generator], truncation: float | None) -> Tensor:
         """One batch, as (batch, size, size, 3) bytes on the device."""
-        return self.paint(self.text.tokenize(prompts).to(self.device), self._noise(chances, truncation))
-
-    def paint(self, tokens: Tensor, noise: Tensor) -> Tensor:
-        """For one picture, a GPU mostly waits for its several hundred kernels to be launched, so those are replayed."""
-        if not tokens.is_cuda or len(tokens) > 1:
-            return self.painter(tokens, noise)
+        tokens, noise = self.text.tokenize(prompts), self._noise(chances, truncation)
+        if not self.path:
+            return self.sampler(tokens.to(self.device), noise.to(self.device))
+        size = next((size for size in BATCH_SIZES if size >= len(noise)), len(noise))
+        inputs = (F.pad(tensor, (0, 0, 0, size - len(noise))) for tensor in (_padded(tokens, self.text), noise))
         with self._lock:
-            return self._replayed(padded(tokens, self.text.context), noise)
+            if size not in self._samplers:
+                self._samplers[size] = self.sampler.on(self._checked_path(size))
+            return self._samplers[size](*inputs)[: len(noise)]
+
+    def _checked_path(self, batch_size: int) -> FastPath:
+        subject = [self.config.model.model_dump(), self.config.text_name, batch_size]
+        path, fallback = verified(
+            self.path, [partial(_check_sampler, self.sampler, batch_size)], subject, Ranks(self.device)
+        )
+        if fallback:
+            log.warning("%s", fallback)
+        return path
 
     def _or_usual(self, truncation: float | None) -> float | None:
         return self.truncation if truncation is None else truncation
@@ -147,7 +195,24 @@ class Tiger:
                 while (far := np.abs(row) > 2).any():
                     row[far] = source.standard_normal(far.sum())
             noise *= truncation
-        return torch.from_numpy(noise.astype(np.float32)).to(self.device)
+        return torch.from_numpy(noise.astype(np.float32))
+
+
+def sampling_path(device: torch.device, compile: bool = False) -> FastPath:
+    return FastPath(device.type == "cuda", compile, kernels.available(device))
+
+
+def _on_host(batches: Iterator[Tensor]) -> Iterator[np.ndarray]:
+    """Each batch's images, which are waited for only once the next batch is queued, so that a GPU is never idle."""
+
+    def copying(batch: Tensor) -> tuple[Tensor, Any]:
+        images = batch.to("cpu", non_blocking=True)
+        return images, batch.is_cuda and torch.cuda.current_stream(batch.device).record_event()
+
+    for (images, copied), _ in pairwise(chain(map(copying, batches), [(torch.empty(0), None)])):
+        if copied:
+            copied.synchronize()
+        yield from images.numpy()
 
 
 def _chance(seed: int) -> np.random.Generator:

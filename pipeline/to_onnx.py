@@ -17,7 +17,7 @@ def write_onnx(model: str, path: str) -> int:
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # all about the exporter's own insides
         torch.onnx.export(
-            tiger.painter.eval(),
+            tiger.sampler.eval(),
             example,
             path,
             input_names=["tokens", "noise"],

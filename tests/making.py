@@ -19,6 +19,7 @@ from PIL import Image
 from tiger_gan.pipeline import cli
 from tiger_gan.pipeline.data.loader import Batch
 from tiger_gan.pipeline.data.shards import Shards
+from tiger_gan.pipeline.fastpath import randomised
 from tiger_gan.pipeline.tokens import tokenize
 from tiger_gan.pipeline.train.networks import build_discriminator, build_generator
 
@@ -86,16 +87,6 @@ def random_batch(config, seed, dtype=torch.float32):
     noise = torch.randn(count, config.model.noise_dim, generator=chance).to(dtype)
     crops = (torch.rand(2, count, 3, generator=chance) / 10 + torch.tensor([0.8, 0, 0])).to(dtype)
     return Batch(pictures, tokenize([f"caption {seed} and {i * 7}" for i in range(count)]), noise, *crops)
-
-
-def randomised(module, seed=0):
-    """Gains and last layers start at zero, where they would hide whole branches from a comparison."""
-    chance = torch.Generator().manual_seed(seed)
-    for name, parameter in module.named_parameters():
-        spread = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
-        centre = 0.7 if "gain" in name or name.endswith("scale.2.bias") else 0
-        parameter.data.copy_(centre + 0.7 * spread * torch.randn(parameter.shape, generator=chance))
-    return module
 
 
 def random_state(config, frozen):

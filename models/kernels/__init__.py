@@ -5,12 +5,12 @@ All sum in fp32, and through partial sums rather than atomics, so that their res
 
 from importlib.util import find_spec
 
-from torch import Tensor
+import torch
 
 HAS_TRITON = find_spec("triton") is not None  # torch brings it on Linux only
 if HAS_TRITON:
     from . import depthwise, modulation  # noqa: F401
 
 
-def apply_to(x: Tensor) -> bool:
-    return x.is_cuda and HAS_TRITON
+def available(device: torch.device) -> bool:
+    return device.type == "cuda" and HAS_TRITON

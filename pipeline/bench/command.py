@@ -13,7 +13,7 @@ from ..config import Config
 from ..errors import TigerError
 from ..recipes import load_config, with_flags
 from ..train.launcher import launched_rank
-from .projection import project
+from .projection import Costs, project
 
 log = logging.getLogger(__name__)
 STAGES = ("training", "drawing", "scoring", "sharding", "loading")
@@ -36,10 +36,9 @@ def bench(args: Namespace) -> None:
 
         stages = Stages(_one_devices_share(recipe, args.settings), Path(folder))
         if args.table:
-            from .checks import check
             from .table import fill_table
 
-            report = {"errors": check(stages.config, stages.device), "table": fill_table(stages, began)}
+            report = fill_table(stages, recipe, began)
         else:
             report = _time(stages, wanted, recipe, args)
     print(json.dumps(_rounded({**report, **stages.machine()})))
@@ -74,8 +73,10 @@ def _time(stages: Any, wanted: Any, recipe: Config, args: Namespace) -> dict[str
     if step := report.pop("training", None):
         between = recipe.checkpoint.every * step["seconds_per_step"]
         step["share_waiting_for_checkpoints"] = step["seconds_waiting_for_a_checkpoint"] / between
-        timed = ("seconds_per_step", "batch_size", "gradient_bytes", "seconds_to_draw_again")
-        projection = project(recipe, *(step[key] for key in timed))
+        size = step["batch_size"] // step["micro_batches"]
+        steps, host = {size: step["seconds_per_step"] / step["micro_batches"]}, step["host_seconds_per_step"]
+        costs = Costs(steps, step["gradient_bytes"], host / step["micro_batches"], step["seconds_to_draw_again"] / size)
+        projection = project(recipe, costs)
         report = {**step, **report, "projection": projection}
     return report
 

@@ -1,34 +1,54 @@
 """What a recipe would take on more devices. These are projections: nothing here is measured across devices."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from ..config import Config
 
-DEVICES = (1, 8, 64, 256)
+DEVICES = (1, 8, 16, 32, 64)
 NODE = 8  # devices
-# Bytes a second that an all-reduce is assumed to get: NVLink within a node, and 400 Gbit/s for each between them.
+# Bytes a second that each device is assumed to exchange: NVLink within a node, and its own 400 Gbit/s between them.
 WITHIN_NODE, BETWEEN_NODES = 200e9, 40e9
 
 
-def project(
-    recipe: Config, seconds_per_step: float, batch_size: int, gradient_bytes: int, seconds_to_draw: float = 0
-) -> list[dict[str, Any]]:
-    """Each device takes the timed batch, and a step waits for a ring all-reduce of both gradients, with no overlap.
+@dataclass(frozen=True)
+class Costs:
+    """What was timed on one device, in seconds."""
 
-    Too few devices for the recipe's batch accumulate, and so draw each picture once more.
-    """
-    pictures, rows = recipe.train.steps * recipe.train.batch_size, []
-    for devices in DEVICES:
-        exchange = 2 * (devices - 1) / devices * gradient_bytes / (WITHIN_NODE if devices <= NODE else BETWEEN_NODES)
-        least_batch = max(recipe.train.batch_size, devices * batch_size)
-        passes = least_batch / (devices * batch_size)
-        rate = least_batch / (passes * (seconds_per_step + seconds_to_draw * (passes > 1)) + exchange)
-        hours = pictures / rate / 3600
+    steps: dict[int, float]  # by batch size
+    gradient_bytes: int
+    host: float = 0  # to launch a step, however small its batch
+    regenerating: float = 0  # for each image, which accumulation generates twice
+
+    def step(self, share: int, passes: int) -> float:
+        """A batch size that was not timed is scaled from the nearest, down to the host's time."""
+        size = share // passes
+        nearest = min(self.steps, key=lambda timed: max(timed / size, size / timed))
+        one_pass = max(self.steps[nearest] * size / nearest, self.host)
+        return passes * one_pass + (passes > 1) * share * self.regenerating
+
+    def exchange(self, devices: int) -> float:
+        """A ring all-reduce within each node, and one between nodes for each device's part of the gradient."""
+        local, nodes = min(devices, NODE), -(-devices // NODE)
+        rings = (local - 1) / local / WITHIN_NODE + (nodes - 1) / nodes / local / BETWEEN_NODES
+        return 2 * self.gradient_bytes * rings
+
+
+def project(recipe: Config, costs: Costs) -> list[dict[str, Any]]:
+    """At the recipe's own batch, with no credit for overlap. Efficiency is against the best rate that was timed."""
+    train, rows = recipe.train, []
+    best = max(size / seconds for size, seconds in costs.steps.items())
+    for devices in (count for count in DEVICES if count in train.world_sizes):
+        share, passes = train.batch_size // devices, train.passes(devices)
+        rate = train.batch_size / (costs.step(share, passes) + costs.exchange(devices))
+        hours = train.steps * train.batch_size / rate / 3600
         rows.append(
             {
                 "devices": devices,
-                "global_batch": least_batch,
+                "global_batch": train.batch_size,
+                "batch_was_timed": share // passes in costs.steps,
                 "pictures_per_second": rate,
+                "efficiency": rate / devices / best,
                 "hours": hours,
                 "device_hours": hours * devices,
             }

@@ -4,8 +4,10 @@ import copy
 import io
 import platform
 import time
-from collections import Counter
+import timeit
+from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import count, islice
 from pathlib import Path
@@ -22,17 +24,18 @@ from ..data.options import Options
 from ..data.plan import plan
 from ..data.sharding import shard
 from ..data.shards import Shards
-from ..drawing import Tiger
+from ..drawing import Tiger, sampling_path
 from ..evaluate.inception import random_inception
 from ..evaluate.judges import Judge, load_judge
-from ..grid import PER_PROMPT
 from ..job import GRID_PROMPTS
 from ..pretrained import Frozen, load_frozen
 from ..recipes import with_flags
 from ..train.launcher import join_world
 from ..train.networks import build_discriminator, build_generator
 from ..train.ranks import best_device
+from ..train.recorder import grid_images
 from ..train.step import Gan
+from ..train.step_check import checked_path, made_up_batch
 from . import plain
 
 WARM_UP = {"cpu": 1, "cuda": 5}
@@ -108,19 +111,20 @@ class Stages:
 
     @cached_property
     def batch(self) -> Batch:
-        size, train = self.config.model.size, self.config.train
-        pictures = torch.randint(256, (train.batch_size, size, size, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
-        crops = torch.tensor([train.crop, 0.0, 0.0]).repeat(train.batch_size, 1)
-        noise = torch.randn(train.batch_size, self.config.model.noise_dim)
-        return Batch(pictures, self.frozen.text.tokenize([CAPTION] * train.batch_size), noise, crops, crops).to(
-            self.device
-        )
+        batch = made_up_batch(self.config, self.config.train.batch_size, self.frozen.text)
+        return Batch(*(tensor.pin_memory() for tensor in batch)) if self.on_gpu else batch
+
+    @property
+    def gradient_bytes(self) -> int:
+        networks = build_generator(self.config, self.frozen.text.dim), build_discriminator(self.config, self.frozen)
+        return sum(parameter.nbytes for network in networks for parameter in network.parameters())
 
     def training(self, steps: int | None, with_plain: bool, with_profile: bool) -> dict[str, Any]:
-        """Whole steps on one device, text tower included, with the batch already there."""
+        """Whole steps on one device, text tower and the batch's copy to the device included."""
         config, numbers = self.config, count(1)
         # In bf16 it converts its towers, and the other stages and the plain formula take them in fp32.
-        gan = Gan(config, copy.deepcopy(self.frozen), join_world(config))
+        frozen, ranks = copy.deepcopy(self.frozen), join_world(config)
+        gan = Gan(config, frozen, ranks, path=checked_path(config, frozen, ranks)[0])
 
         def step() -> None:
             gan.step(self.batch, next(numbers))
@@ -132,16 +136,20 @@ class Stages:
         report: dict[str, Any] = {
             "pictures_per_second": config.train.batch_size / seconds,
             "seconds_per_step": seconds,
-            "peak_gpu_gigabytes": torch.cuda.max_memory_allocated() / 1e9 if self.on_gpu else None,
+            "host_seconds_per_step": 0.0,
+            "fast_path": asdict(gan.path),
+            "peak_gpu_gigabytes": torch.cuda.max_memory_reserved() / 1e9 if self.on_gpu else None,
             "warm_up_seconds": warm_up * WARM_UP[self.device.type],
             "steps": steps or next(numbers) - 1 - WARM_UP[self.device.type],
             "batch_size": config.train.batch_size,
             "backend": config.parallel.backend,
             "micro_batches": gan.passes,
-            "gradient_bytes": 4 * sum(p.numel() for net in (gan.g, gan.d) for p in net.pieces().values()),
+            "gradient_bytes": self.gradient_bytes,
             "seconds_waiting_for_a_checkpoint": self.seconds(lambda: self._snapshot(gan), 1, 0),
         }
-        redraw = partial(gan.draw, self.batch, gan.text(self.batch.tokens).float(), last=True, to_learn=False)
+        if self.on_gpu:  # which is idle each time, so that no launch waits for room in its queue
+            report["host_seconds_per_step"] = median(timeit.repeat(step, torch.cuda.synchronize, number=1))
+        redraw = partial(gan.draw, gan.encode(self.batch)[0], last=True, to_learn=False)
         report["seconds_to_draw_again"] = self.seconds(redraw) if gan.passes == 1 else 0.0  # or the step has it
         if with_profile:
             report["milliseconds"] = self.largest_costs(step)
@@ -150,25 +158,33 @@ class Stages:
             for network in (*networks, self.frozen.text, self.frozen.towers):
                 network.to(self.device)
             adam_g, adam_d = (torch.optim.Adam(network.parameters(), 1e-4, (0.0, 0.9)) for network in networks)
-            slow = partial(plain.step, *networks, adam_g, adam_d, self.frozen, self.batch, config.train)
+            slow = partial(plain.step, *networks, adam_g, adam_d, self.frozen, self.batch.to(self.device), config.train)
             report["times_the_plain_formula"] = self.times_as_fast(step, slow, steps)
         return report
 
     def _snapshot(self, gan: Gan) -> None:
         """What training waits for. The rest of a checkpoint is written meanwhile."""
-        tiger = Tiger.from_weights(self.config, gan.state()["ema"], gan.text, self.device)
-        list(tiger.pixels([CAPTION] * GRID_PROMPTS, 0, PER_PROMPT))
+        grid_images(self.config, gan.state()["ema"], gan.text, self.device, [CAPTION] * GRID_PROMPTS)
 
     def drawing(self, with_plain: bool, compile: bool = False) -> dict[str, Any]:
         """From the prompt to the bytes on the host."""
         generator, text = build_generator(self.config, self.frozen.text.dim), self.frozen.text
-        tiger = Tiger.from_weights(self.config, generator.state_dict(), text, self.device, compile)
+        tiger = Tiger.from_weights(
+            self.config, generator.state_dict(), copy.deepcopy(text), self.device, sampling_path(self.device, compile)
+        )
         one = self.seconds(lambda: tiger.generate(CAPTION))
-        many = self.seconds(lambda: list(tiger.pixels(CAPTION, 0, tiger.batch_size))) if tiger.batch_size > 1 else one
-        report = {"milliseconds_for_one": 1000 * one, "pictures_per_second": tiger.batch_size / many}
+        count = 16 * tiger.batch_size
+        each = (
+            self.seconds(lambda: deque(tiger.pixels(CAPTION, 0, count), 0), warm_up=1) / count if self.on_gpu else one
+        )
+        report = {"milliseconds_for_one": 1000 * one, "pictures_per_second": 1 / each}
         if with_plain:
-            generator, noise = generator.to(self.device), self.batch.noise[:1]
-            slow = torch.no_grad()(lambda: plain.generate(generator, noise, plain.encode(text, self.batch.tokens[:1])))
+            generator, text, (_, tokens, noise, *_) = (
+                generator.to(self.device),
+                text.to(self.device),
+                self.batch.to(self.device),
+            )
+            slow = torch.no_grad()(lambda: plain.generate(generator, noise[:1], plain.encode(text, tokens[:1])))
             report["times_the_plain_formula"] = self.times_as_fast(lambda: tiger.generate(CAPTION), slow)
         return report
 

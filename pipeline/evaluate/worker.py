@@ -22,7 +22,7 @@ from ..config import METRICS, Config
 from ..data.pictures import square
 from ..data.sources.rows import Part, Rejected, Row, batched
 from ..drawing import Tiger, load_text
-from ..launching import WARM_CALLS
+from ..graphs import WARM_CALLS
 from ..train.checkpoint import Checkpoint
 from ..train.ranks import best_device
 from .judges import Judge, load_judge

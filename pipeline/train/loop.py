@@ -1,6 +1,7 @@
 """The training loop, the same for one process and for every rank of many."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -21,8 +22,10 @@ from .ranks import Ranks
 from .recorder import Recorder
 from .starting import check_start, first_state
 from .step import Gan
+from .step_check import checked_path
 
 STREAK = 10  # skipped steps in a row that end a run
+STEPS_AHEAD = 2  # that the host may have queued on the GPU
 
 
 def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: Ranks) -> None:
@@ -36,12 +39,15 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
         with ranks.one_per_node_first():
             frozen, state = _frozen_and_state(config, latest)
         start, steps = latest.step if latest else 0, config.train.steps
-        gan = Gan(config, frozen, ranks, state)
+        path, fallback = checked_path(config, frozen, ranks)
+        if fallback and ranks.rank == 0:
+            run.note(fallback)
+        gan = Gan(config, frozen, ranks, state, path)
         del state
         loader = batches(shards, config, start, ranks.rank, ranks.size, ranks.device, frozen.text.tokenize)
 
         log = latest.log() if latest and ranks.rank == 0 else b""
-        with Recorder(run, config, shards, frozen, prompts, log, ranks) as recorder:
+        with Recorder(run, config, shards, frozen, prompts, log, ranks, path) as recorder:
             if not latest:
                 recorder.checkpoint(gan.state(), 0)
             meter, due = Meter(config.train.batch_size, ranks), False
@@ -49,7 +55,7 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
                 asked = time.perf_counter()
                 batch = next(loader)
                 meter.waited += time.perf_counter() - asked
-                meter.add(gan.step(batch.to(ranks.device), step))
+                meter.add(gan.step(batch, step))
                 ending = guard.should_stop(step) or step == steps
                 due = due or ending or step % config.checkpoint.every == 0
                 if due or step % config.train.log_every == 0:
@@ -93,6 +99,7 @@ class Meter:
         self.streak = torch.zeros((), device=ranks.device)
         self.names: list[str] = []
         self.total = torch.zeros(())
+        self.queued: deque[torch.cuda.Event] = deque()
         self._restart()
 
     def _restart(self) -> None:
@@ -104,11 +111,16 @@ class Meter:
         self.total = values + self.total if self.steps else values
         self.names, self.streak = [*metrics, "taken"], (self.streak + 1) * ~taken
         self.steps += 1
+        if taken.is_cuda:  # or the host would drain the loader into pinned memory, and then seem to wait for data
+            self.queued.append(torch.cuda.current_stream().record_event())
+            if len(self.queued) > STEPS_AHEAD:
+                self.queued.popleft().synchronize()
 
     def _gpu_use(self) -> dict[str, float]:
         if (device := self.ranks.device).type != "cuda":
             return {}
-        use = {"gpu/peak_gigabytes": torch.cuda.max_memory_allocated(device) / 1e9}
+        # Reserved, since what a CUDA graph uses as it replays does not count as allocated.
+        use = {"gpu/peak_gigabytes": torch.cuda.max_memory_reserved(device) / 1e9}
         torch.cuda.reset_peak_memory_stats(device)  # or what cuDNN took to try its algorithms would stand for ever
         with suppress(Exception):  # the driver does not tell it everywhere, as under MIG
             use["gpu/busy"] = torch.cuda.utilization(device) / 100

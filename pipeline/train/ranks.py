@@ -32,10 +32,16 @@ class Ranks:
         on_gpu, limit = self.device.type == "cuda", timedelta(seconds=timeout + GRACE_SECONDS)
         if on_gpu:
             torch.cuda.set_device(self.device)
+        # FSDP and DeepSpeed make groups of their own, and give those no timeout but torch's default.
+        vars(dist.distributed_c10d).update(default_pg_timeout=limit, default_pg_nccl_timeout=limit)
         if not dist.is_initialized():
             backend = "nccl" if on_gpu else "gloo"
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=limit)
         self._side = dist.new_group(backend="gloo", timeout=limit)
+
+    @property
+    def joined(self) -> bool:
+        return self._side is not None
 
     def leave(self) -> None:
         if dist.is_initialized():

@@ -4,14 +4,17 @@ import json
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from .. import storage
 from ..config import Config
 from ..data.shards import Shards
 from ..drawing import Tiger
+from ..fastpath import FastPath
 from ..grid import PER_PROMPT, captioned_grid, png
 from ..pretrained import Frozen
 from ..run import Run
@@ -23,17 +26,34 @@ from .retention import prune
 COLLAPSED = 1.0  # of 255: pictures whose pixels spread less than this are the same picture
 
 
+def grid_images(
+    config: Config, weights: Tensors, text: Any, device: torch.device, prompts: Sequence[str]
+) -> list[np.ndarray]:
+    """With plain operations and a prompt at a time, so that it builds nothing and takes little of training's memory."""
+    tiger = Tiger.from_weights(config, weights, text, device, FastPath())
+    return [image for prompt in prompts for image in tiger.pixels(prompt, seed=0, count=PER_PROMPT)]
+
+
 class Recorder:
     """Every rank calls it, and rank 0 does the writing. A failed write stops the run."""
 
     def __init__(
-        self, run: Run, config: Config, shards: Shards, frozen: Frozen, prompts: Sequence[str], log: bytes, ranks: Ranks
+        self,
+        run: Run,
+        config: Config,
+        shards: Shards,
+        frozen: Frozen,
+        prompts: Sequence[str],
+        log: bytes,
+        ranks: Ranks,
+        path: FastPath,
     ) -> None:
         self.run, self.config, self.prompts, self.text, self.ranks = run, config, prompts, frozen.text, ranks
         self.record = {
             "config": config.model_dump(mode="json"),
             "towers": frozen.identities,
             "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.samples},
+            "fast_path": asdict(path),
         }
         self.extras = frozen.to_store
         self.frozen_parameters = sum(
@@ -57,8 +77,8 @@ class Recorder:
     def checkpoint(self, state: dict[str, Tensors], step: int) -> None:
         if self.ranks.rank == 0:
             self._wait()  # so that copies of the state cannot pile up
-            tiger = Tiger.from_weights(self.config, state["ema"], self.text, self.ranks.device)
-            self._later(self._save, state, list(tiger.pixels(self.prompts, seed=0, count=PER_PROMPT)), step)
+            images = grid_images(self.config, state["ema"], self.text, self.ranks.device, self.prompts)
+            self._later(self._save, state, images, step)
 
     def _append(self, line: bytes) -> None:
         storage.append(self.run.metrics_path, self._log, line)

@@ -12,7 +12,8 @@ from tests.checks import assert_near
 from tests.making import randomised, run_process
 from tiger_gan.models import kernels
 from tiger_gan.models.generator import SLOPE, Generator, modulate
-from tiger_gan.pipeline.bench import checks, plain
+from tiger_gan.pipeline import kernel_check
+from tiger_gan.pipeline.bench import plain
 
 tiles = pytest.importorskip("tiger_gan.models.kernels.tiles", reason="Triton is not installed")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -22,7 +23,6 @@ SHAPES = [(2, 8, 8, 8), (3, 5, 4, 17), (1, 70, 9, 7), (2, 64, 14, 13), (1, 1, 13
 
 @pytest.fixture(autouse=True)
 def as_on_large_maps_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(kernels, "apply_to", lambda x: True)
     monkeypatch.setattr(tiles, "PROGRAMS", 3)  # so that each takes several tiles
 
 
@@ -64,7 +64,9 @@ def test_depthwise_equals_conv2d_with_gradients(shape, size, dilation):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_modulation_equals_the_formula_with_gradients(shape, layout):
-    assert_equal_with_gradients(modulate, plain.modulate, *operands(shape, (4, *shape[:2]), layout=layout), 1e-6)
+    assert_equal_with_gradients(
+        partial(modulate, triton=True), plain.modulate, *operands(shape, (4, *shape[:2]), layout=layout), 1e-6
+    )
 
 
 def test_depthwise_takes_the_default_layout_too():
@@ -72,7 +74,7 @@ def test_depthwise_takes_the_default_layout_too():
 
 
 def test_bf16_loses_only_its_rounding():
-    errors = checks.kernel_errors((2, 16, 12, 12), torch.bfloat16, torch.device(DEVICE))
+    errors = kernel_check.kernel_errors((2, 16, 12, 12), torch.bfloat16, torch.device(DEVICE))
     assert errors.keys() == {"modulation", "local", "dilated"}
     assert 0 < errors["modulation"] < 1e-2
     assert_equals_conv2d((2, 16, 12, 12), tolerance=5e-3, dtype=torch.bfloat16)
@@ -87,7 +89,7 @@ def test_depthwise_compiles_into_one_graph():
 
 def test_a_whole_traced_generator_on_them_equals_the_plain_formula(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    generator = randomised(Generator(16, 3, 10, 6)).to(DEVICE)
+    generator = randomised(Generator(16, 3, 10, 6)).use_triton(True).to(DEVICE)
     (_, noise, sentence), upstream = operands((2, 3, 16, 16), (2, 10), (2, 6))
     found = torch.compile(generator, backend="aot_eager", fullgraph=True)(noise, sentence)
     expected = plain.generate(generator, noise, sentence)

@@ -74,7 +74,7 @@ def test_a_generator_of_dfgans_imports_and_exports(encoder, tmp_path):
     expected = (plain.generate(generator, noise, model.text(tokens)).permute(0, 2, 3, 1).detach().numpy() + 1) * 127.5
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     for found in (
-        model.painter(tokens, noise),
+        model.sampler(tokens, noise),
         session.run(None, {"tokens": tokens.numpy(), "noise": noise.numpy()})[0],
     ):
         assert abs(np.asarray(found) - expected).max() < 0.51

@@ -4,6 +4,7 @@ from torch import nn
 
 from ...config import Config
 from ..ranks import Ranks
+from .ddp import Ddp
 from .learner import Learner
 
 
@@ -27,6 +28,5 @@ def make_learners(
 
         mesh = make_mesh(ranks, parallel.hybrid)
         return Fsdp(generator, train.lr_g, mesh), Fsdp(discriminator, train.lr_d, mesh)
-    from .ddp import Ddp
-
-    return Ddp(generator, train.lr_g), Ddp(discriminator, train.lr_d)
+    alike = Ddp if ranks.joined else Learner
+    return alike(generator, train.lr_g), alike(discriminator, train.lr_d)

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..ranks import Ranks
-from .learner import Learner, Tensors
+from .learner import Learner
 
 
 def make_mesh(ranks: Ranks, hybrid: bool) -> DeviceMesh:
@@ -23,17 +24,22 @@ def make_mesh(ranks: Ranks, hybrid: bool) -> DeviceMesh:
 
 
 class Fsdp(Learner):
+    """Adam steps the plain tensors inside the DTensors, which spares a dispatch for each weight in each operation."""
+
     def __init__(self, module: nn.Module, rate: float, mesh: DeviceMesh) -> None:
         self._sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=False)
-        super().__init__(module, rate)
+        self.shard_group = mesh.get_group(mesh.ndim - 1)
+        super().__init__(module, rate, [p.detach().to_local() for p in self._sharded.parameters()])
 
     def forward(self, *inputs: Any, last: bool) -> Any:
         self._sharded.set_requires_gradient_sync(last)
         return self._sharded(*inputs)
 
-    def gradient_norm(self) -> Tensor:
-        norm: Any = super().gradient_norm()
-        return norm.full_tensor()
+    @torch.no_grad()
+    def step(self) -> Tensor:
+        for name, parameter in self.parameters.items():
+            self.stepped[name].grad, parameter.grad = parameter.grad.to_local(), None
+        return super().step()
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -42,23 +48,15 @@ class Fsdp(Learner):
             yield
         self._sharded.reshard()
 
-    def pieces(self) -> Tensors:
-        return {name: parameter.detach().to_local() for name, parameter in self.parameters.items()}
+    def local_shard(self, name: str, full: Tensor) -> Tensor:
+        like = self.parameters[name]
+        sharded = distribute_tensor(
+            full.to(like.device, like.dtype), like.device_mesh, like.placements, src_data_rank=None
+        )
+        return sharded.to_local().clone()
 
-    def piece(self, name: str, whole: Tensor) -> Tensor:
-        return self._moment(name, whole).to_local()
-
-    def whole(self, name: str, piece: Tensor) -> Tensor:
+    def full_tensor(self, name: str, shard: Tensor) -> Tensor:
         like = self.parameters[name]
         return DTensor.from_local(
-            piece, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+            shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         ).full_tensor()
-
-    def _moment(self, name: str, whole: Tensor) -> Any:
-        like = self.parameters[name]
-        return distribute_tensor(
-            whole.to(like.device, like.dtype), like.device_mesh, like.placements, src_data_rank=None
-        ).clone()
-
-    def _whole_moment(self, name: str, moment: Any) -> Tensor:
-        return moment.full_tensor()

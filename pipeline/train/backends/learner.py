@@ -1,10 +1,11 @@
-"""A network with its optimiser. As it stands it holds everything on every rank; back ends override what they shard."""
+"""A network with its optimizer. This base holds everything on every rank, and backends override what they shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
@@ -13,14 +14,19 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Learner:
-    def __init__(self, module: nn.Module, rate: float) -> None:
+    shard_group: Any = None  # the ranks among which Adam's state is divided
+
+    def __init__(self, module: nn.Module, rate: float, stepped: Iterable[Tensor] | None = None) -> None:
+        """Adam updates the tensors in `stepped`, which by default are the parameters themselves."""
         self.module = module
         self.parameters: dict[str, Any] = dict(module.named_parameters())
-        self.adam: Any = torch.optim.Adam(self.parameters.values(), rate, BETAS, fused=True)
+        self.stepped = dict(zip(self.parameters, stepped or self.parameters.values(), strict=True))
+        self.adam: Any = torch.optim.Adam(self.stepped.values(), rate, BETAS, fused=True)
+        self.adam.register_step_pre_hook(self._skip_unless_finite)
 
     def forward(self, *inputs: Any, last: bool) -> Any:
         """Gradients need only be exchanged in the backward pass of the `last` micro-batch."""
-        raise NotImplementedError
+        return self.module(*inputs)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Adds to the gradient, which ends as the mean over the ranks."""
@@ -28,14 +34,18 @@ class Learner:
 
     def step(self) -> Tensor:
         """Applies the gradient and returns its norm, which all ranks share. If that is not finite, nothing changes."""
-        norm = self.gradient_norm()
-        self.adam.found_inf = (~norm.isfinite()).float()  # fused Adam reads it on the device, so nothing waits
         self.adam.step()
         self.adam.zero_grad()
-        return norm
+        return self.norm
 
-    def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([p.grad for p in self.parameters.values()])
+    def _skip_unless_finite(self, adam: Any, *_: object) -> None:
+        (group,) = adam.param_groups
+        self.norm = nn.utils.get_total_norm([p.grad for p in group["params"] if p.grad is not None])
+        if self.shard_group:
+            dist.all_reduce(self.norm.square_(), group=self.shard_group)
+            self.norm.sqrt_()
+        adam.found_inf = (~self.norm.isfinite()).float()  # fused Adam reads it on the device, so nothing waits
+        group["capturable"] = self.norm.is_cuda and torch.cuda.is_current_stream_capturing()
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -44,34 +54,31 @@ class Learner:
         yield
         self.module.requires_grad_(True)
 
-    def pieces(self) -> Tensors:
+    def local_shards(self) -> Tensors:
         """This rank's part of each weight."""
-        return {name: parameter.detach() for name, parameter in self.parameters.items()}
+        return {name: tensor.detach() for name, tensor in self.stepped.items()}
 
-    def piece(self, name: str, whole: Tensor) -> Tensor:
+    def local_shard(self, name: str, full: Tensor) -> Tensor:
         """A copy of this rank's part of something that is shaped like the weight `name`."""
-        return whole.to(self.parameters[name], copy=True)
+        return torch.empty_like(self.parameters[name]).copy_(full)
 
-    def whole(self, name: str, piece: Tensor) -> Tensor:
-        """The reverse of `piece`. All ranks must call it together."""
-        return piece
+    def full_tensor(self, name: str, shard: Tensor) -> Tensor:
+        """The reverse of `local_shard`. All ranks must call it together."""
+        return shard
 
     def adam_state(self) -> Tensors:
-        """Whole, as `NAME.exp_avg`, `NAME.exp_avg_sq` and `NAME.step`; nothing before the first step."""
+        """Full tensors, as `NAME.exp_avg`, `NAME.exp_avg_sq` and `NAME.step`; nothing before the first step."""
         tensors = {}
-        for name, parameter in self.parameters.items() if self.adam.state else ():
-            state = self.adam.state[parameter]
+        for name, stepped in self.stepped.items() if self.adam.state else ():
+            state = self.adam.state[stepped]
             tensors[f"{name}.step"] = state["step"]
-            tensors.update({f"{name}.{key}": self._whole_moment(name, state[key]) for key in MOMENTS})
+            tensors.update({f"{name}.{key}": self.full_tensor(name, state[key]) for key in MOMENTS})
         return tensors
 
     def load_adam_state(self, tensors: Tensors) -> None:
-        for name, parameter in self.parameters.items():
-            moments = {key: self._moment(name, tensors[f"{name}.{key}"]) for key in MOMENTS}
-            self.adam.state[parameter] = {"step": tensors[f"{name}.step"].to(parameter.device, copy=True), **moments}
+        for name, stepped in self.stepped.items():
+            moments = {key: self.local_shard(name, tensors[f"{name}.{key}"]) for key in MOMENTS}
+            self.adam.state[stepped] = {"step": tensors[f"{name}.step"].to(stepped.device, copy=True), **moments}
 
-    def _moment(self, name: str, whole: Tensor) -> Tensor:
-        return self.piece(name, whole)
-
-    def _whole_moment(self, name: str, moment: Tensor) -> Tensor:
-        return moment
+    def close(self) -> None:
+        """Lets go of what garbage collection would not free."""

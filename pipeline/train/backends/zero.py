@@ -23,10 +23,12 @@ class Zero(Learner):
 
     def __init__(self, module: nn.Module, rate: float, ranks: Ranks, settings: dict[str, Any]) -> None:
         super().__init__(module, rate)
-        self.ranks = ranks
+        self.ranks, self.shard_group = ranks, dist.group.WORLD
         os.environ["LOCAL_RANK"] = str(ranks.device.index or 0)  # which DeepSpeed takes for the device's number
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         self.engine = deepspeed.initialize(model=module, optimizer=self.adam, config=settings)[0]
+        # Its own checks launch kernels for each weight and wait for the GPU. Adam's hook makes the same check.
+        self.engine.optimizer.check_grad_overflow = self.engine.optimizer.compute_grad_norm = False
 
     def forward(self, *inputs: Any, last: bool) -> Any:
         return self.engine(*inputs)
@@ -38,8 +40,10 @@ class Zero(Learner):
 
     def step(self) -> Tensor:
         self.engine.step()
-        norm = self.engine.get_global_grad_norm() if self.engine.was_step_applied() else torch.nan
-        return torch.as_tensor(norm, dtype=torch.get_default_dtype(), device=self.ranks.device)
+        return self.norm if self.engine.was_step_applied() else torch.full((), torch.nan, device=self.ranks.device)
+
+    def close(self) -> None:
+        self.engine.destroy()
 
     def adam_state(self) -> Tensors:
         tensors = {}
@@ -61,9 +65,9 @@ class Zero(Learner):
     def _partition(self) -> Tensor:
         return self.engine.optimizer.single_partition_of_fp32_groups[0]
 
-    def _set_moment(self, name: str, key: str, whole: Tensor) -> None:
+    def _set_moment(self, name: str, key: str, full: Tensor) -> None:
         self.engine.optimizer._lazy_init_hp_params_optimizer_state()
-        utils.safe_set_full_optimizer_state(self.parameters[name], self.piece(name, whole), key)
+        utils.safe_set_full_optimizer_state(self.parameters[name], self.local_shard(name, full), key)
 
 
 class Zero3(Zero):
@@ -78,22 +82,22 @@ class Zero3(Zero):
         # DeepSpeed knows that a unit's backward pass is over only when a gradient reaches its input.
         return self.engine(inputs[0].detach().requires_grad_(torch.is_grad_enabled()), *inputs[1:])
 
-    def pieces(self) -> Tensors:
+    def local_shards(self) -> Tensors:
         return {name: parameter.ds_tensor.detach() for name, parameter in self.parameters.items()}
 
-    def piece(self, name: str, whole: Tensor) -> Tensor:
+    def local_shard(self, name: str, full: Tensor) -> Tensor:
         like = self.parameters[name].ds_tensor
-        padded = F.pad(whole.flatten(), (0, len(like) * self.ranks.size - whole.numel()))
+        padded = F.pad(full.flatten(), (0, len(like) * self.ranks.size - full.numel()))
         return padded.view(self.ranks.size, -1)[self.ranks.rank].to(like, copy=True)
 
-    def whole(self, name: str, piece: Tensor) -> Tensor:
-        pieces = [torch.empty_like(piece) for _ in range(self.ranks.size)]
-        dist.all_gather(pieces, piece)
-        return torch.cat(pieces)[: self.parameters[name].ds_numel].view(self.parameters[name].ds_shape)
+    def full_tensor(self, name: str, shard: Tensor) -> Tensor:
+        shards = [torch.empty_like(shard) for _ in range(self.ranks.size)]
+        dist.all_gather(shards, shard)
+        return torch.cat(shards)[: self.parameters[name].ds_numel].view(self.parameters[name].ds_shape)
 
     def _partition(self) -> Tensor:
         (flat,) = self.engine.optimizer.fp32_partitioned_groups_flat
         return flat
 
-    def _set_moment(self, name: str, key: str, whole: Tensor) -> None:
-        utils.safe_set_local_optimizer_state(self.parameters[name], self.piece(name, whole), key)
+    def _set_moment(self, name: str, key: str, full: Tensor) -> None:
+        utils.safe_set_local_optimizer_state(self.parameters[name], self.local_shard(name, full), key)

@@ -39,10 +39,12 @@ def engine_config(config: Config, world_size: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": config.train.batch_size // world_size // passes,
         "gradient_accumulation_steps": passes,
         "gradient_clipping": 0.0,  # its default is 1
+        "timers": {"throughput": {"enabled": False}},  # which wait for the GPU twice a step
     }
     zero = {"stage": config.parallel.zero_stage or 2, "reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
     # Or stage 3 replaces F.linear for the whole process, and a compiled penalty silently loses its gradient.
     zero["memory_efficient_linear"] = False
+    zero["parameter_alignment"] = True  # compiled kernels take each weight to start on 16 bytes
     wishes = storage.read_json(storage.resolve(path)) if path else {}
     if not isinstance(wishes, dict) or not isinstance(wishes.get("zero_optimization", {}), dict):
         raise TigerError(f"{path} should hold a JSON object, as should its zero_optimization.")

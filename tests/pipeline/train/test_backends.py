@@ -29,6 +29,11 @@ FLAGS += ("--heads.width=7", "--heads.projection=true")
 ACCUMULATING = "--train.micro_batch=2"
 
 
+def assert_aligned(module, _):
+    """Compiled GPU kernels assume it."""
+    assert [name for name, parameter in module.named_parameters() if parameter.data_ptr() % 16] == []
+
+
 def take_steps(ranks, flags, dtype, steps=4, poisoned=None):
     """From randomised parameters. Returns the state and the two gradients' norms after each step."""
     torch.set_default_dtype(dtype)
@@ -37,6 +42,8 @@ def take_steps(ranks, flags, dtype, steps=4, poisoned=None):
         torch.compile = partial(torch.compile, backend="aot_eager")
     frozen, history = load_frozen(config), []
     gan = Gan(config, frozen, ranks, random_state(config, frozen))
+    gan.g.module.register_forward_pre_hook(assert_aligned)
+    gan.d.module.register_forward_pre_hook(assert_aligned)
     for step in range(1, steps + 1):
         batch = random_batch(config, step, dtype)
         if step == poisoned:

@@ -74,23 +74,6 @@ def test_compiled_bf16_follows_fp32(quick_compile):
     assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it takes a GPU, and `make test-gpu`")
-def test_the_gpu_path_follows_the_cpu():
-    fast, exact = first_gradients(device=torch.device("cuda")), first_gradients()
-    assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it takes a GPU, and `make test-gpu`")
-def test_steps_replayed_from_a_cuda_graph_follow_launched_ones():
-    def losses(graphs):
-        config, _, gan = make(f"--train.cuda_graphs={graphs}", device=torch.device("cuda"))
-        return [
-            float(gan.step(random_batch(config, step).to(gan.ranks.device), step)["loss/d"]) for step in range(1, 8)
-        ]
-
-    assert losses(True) == pytest.approx(losses(False), rel=0.03)
-
-
 def test_a_step_never_reads_a_value_back_from_the_device():
     """That would stall a GPU, and a CUDA graph could not hold it. A picture's pass is held to the same."""
     config, frozen, gan = make("--train.micro_batch=4")
@@ -104,7 +87,7 @@ def test_a_step_never_reads_a_value_back_from_the_device():
 
     with Watching():
         gan.step(batch, 2)
-        tiger.paint(batch.tokens, batch.noise)
+        tiger.sampler(batch.tokens, batch.noise)
     waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     # Indexing has that tag for masks, and ours is by numbers.
     assert {operation for operation in seen if waiting & set(operation.tags)} == {torch.ops.aten.index.Tensor}

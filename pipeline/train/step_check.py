@@ -1,0 +1,112 @@
+"""Compares a training step on the fast path with plain torch operations, on randomised weights, before a job starts."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..config import Config
+from ..data.loader import Batch
+from ..fastpath import FastPath, check_errors, randomised, relative_error, verified
+from ..graphs import WARM_CALLS
+from ..kernel_check import check_kernels
+from ..pretrained import Frozen
+from .backends.learner import Tensors
+from .networks import build_discriminator, build_generator
+from .ranks import Ranks
+from .step import Gan, compute_dtype, wanted_path
+
+# A gradient may be off by SLACK plus MARGIN times what the same precision costs plain operations.
+SLACK, MARGIN = 0.05, 2.5
+FEW = 32  # values. A smaller tensor's error is a matter of luck, so those are compared as one
+PENALTY = 10.0  # at which it and the hinge loss both show in the gradient
+UNCHECKED = {"steps", "lr_g", "lr_d", "log_every", "start_from", "ema_ramp", "ema_half_life"}
+
+
+def checked_path(config: Config, frozen: Frozen, ranks: Ranks) -> tuple[FastPath, str | None]:
+    """The path to train on, and a message if it is not the one wanted. All ranks call it together."""
+    check = StepCheck(config, frozen, ranks)
+    parts: Any = dict.fromkeys(("model", "towers", "pixels", "heads"), True)
+    subject = config.model_dump(mode="json", include=parts | {"parallel": {"backend", "zero_stage", "hybrid"}})
+    subject |= {"train": config.train.model_dump(mode="json", exclude=UNCHECKED), "text": config.text_name}
+    # First alone, where a rank that cannot compile leaves no other waiting in a collective.
+    checks = [check.alone, check.together] if ranks.joined else [check.alone]
+    return verified(wanted_path(config, ranks.device), checks, [subject, ranks.size], ranks)
+
+
+class StepCheck:
+    """Every rank takes the same made-up batch, so the mean of their gradients is one rank's."""
+
+    def __init__(self, config: Config, frozen: Frozen, ranks: Ranks) -> None:
+        self.config, self.frozen, self.ranks = config, frozen, ranks
+        passes = config.train.passes(ranks.size)
+        self.micro_batch = config.train.batch_size // ranks.size // passes
+        self.share = self.micro_batch * min(passes, 2)
+
+    def alone(self, path: FastPath) -> None:
+        check_kernels(path, compute_dtype(self.config, self.ranks.device), self.ranks.device)
+        self._compare(path, Ranks(self.ranks.device))
+
+    def together(self, path: FastPath) -> None:
+        self._compare(path, self.ranks)
+
+    def _compare(self, path: FastPath, ranks: Ranks) -> None:
+        exact, limits = self._expected
+        if found := self._step(path, ranks, self._state, self.frozen, micro_batch=self.micro_batch):
+            check_errors({name: (relative_error(found[name], exact[name]), limits[name]) for name in exact})
+
+    @cached_property
+    def _expected(self) -> tuple[Tensors, dict[str, float]]:
+        exact, rounded = (self._plain(self._state, name) for name in ("fp32", self.config.train.precision))
+        return exact, {name: SLACK + MARGIN * relative_error(rounded[name], exact[name]) for name in exact}
+
+    @cached_property
+    def _state(self) -> dict[str, Tensors]:
+        generator = randomised(build_generator(self.config, self.frozen.text.dim)).state_dict()
+        heads = randomised(build_discriminator(self.config, self.frozen)).state_dict()
+        state = {"generator": generator, "ema": generator, "heads": heads, "generator_adam": {}, "heads_adam": {}}
+        metrics = self._plain(state, "fp32")
+        for name, weight in heads.items():  # a score is linear in these, and the penalty is its slope's sixth power
+            if name.endswith((".score.weight", ".projection")):
+                weight *= (PENALTY / metrics[f"{name.split('.')[1]}/penalty"]) ** (1 / 6)
+        return state
+
+    def _plain(self, state: dict[str, Tensors], precision: str) -> Tensors:
+        """A group at a time, since plain operations take several times the memory."""
+        alone, frozen = Ranks(self.ranks.device), copy.deepcopy(self.frozen)
+        return self._step(
+            FastPath(), alone, state, frozen, precision=precision, micro_batch=self.config.train.group_size
+        )
+
+    def _step(self, path: FastPath, ranks: Ranks, state: dict[str, Tensors], frozen: Frozen, **train: Any) -> Tensors:
+        """The last step's gradients and penalties, on rank 0. The weights hardly move in the steps before it."""
+        train |= {"batch_size": self.share * ranks.size, "lr_g": 1e-12, "lr_d": 1e-12}
+        changes = {"train": self.config.train.model_copy(update=train)}
+        config = self.config.model_copy(update=changes if ranks.joined else changes | {"parallel": Config().parallel})
+        gan = Gan(config, frozen, ranks, state, path)
+        torch.backends.cudnn.benchmark = train["micro_batch"] == self.micro_batch  # other shapes are not met again
+        for seed in reversed(range(1 + WARM_CALLS * path.graphs)):
+            metrics = gan.step(made_up_batch(config, self.share, frozen.text, seed), 1)
+        after = gan.state()
+        gan.close()
+        if not after:
+            return {}
+        found = {name: value.cpu() for name, value in metrics.items() if name.endswith("/penalty")}
+        for network in ("generator", "heads"):  # with beta1 = 0, Adam's first moment is the last gradient
+            gradients = {name: after[f"{network}_adam"][f"{name}.exp_avg"] for name in after[network]}
+            found |= {f"the gradient of {name}": value for name, value in gradients.items() if value.numel() >= FEW}
+            small = [value.flatten() for value in gradients.values() if value.numel() < FEW]
+            found[f"the gradient of the smallest weights of the {network}"] = torch.cat(small)
+        return found
+
+
+def made_up_batch(config: Config, count: int, text: Any, seed: int = 0) -> Batch:
+    """Smooth random images, laid out as the loader's are."""
+    rng = torch.Generator().manual_seed(seed)
+    images = F.interpolate(255 * torch.rand(count, 3, 8, 8, generator=rng), config.model.size, mode="bilinear")
+    tokens = text.tokenize([f"a {'small red bird and a ' * ((seed + i) % 5)}train {i}" for i in range(count)])
+    noise = torch.randn(count, config.model.noise_dim, generator=rng)
+    crops = torch.tensor([config.train.crop, 0.0, 0.0]).repeat(count, 1)
+    return Batch(images.to(torch.uint8, memory_format=torch.channels_last), tokens, noise, crops, crops)
