@@ -23,8 +23,8 @@ from ..data.plan import plan
 from ..data.sharding import shard
 from ..data.shards import Shards
 from ..drawing import Tiger
+from ..evaluate.extractors import Judge, load_judge
 from ..evaluate.inception import random_inception
-from ..evaluate.judges import Judge, load_judge
 from ..grid import PER_PROMPT
 from ..job import GRID_PROMPTS
 from ..pretrained import Frozen, load_frozen

@@ -20,7 +20,7 @@ from ..progress import Progress
 from ..prompts import read_prompts
 from ..train.checkpoint import Checkpoint
 from .captions import Captions
-from .measuring import ON_CAPTIONS, ON_REFERENCE, Evidence, Features, joined
+from .formulas import ON_CAPTIONS, ON_REFERENCE, Evidence, Features, joined
 from .metrics import NEIGHBOURS
 from .pool import Pool
 from .worker import Embedded

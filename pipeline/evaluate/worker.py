@@ -25,8 +25,8 @@ from ..drawing import Tiger, load_text
 from ..launching import WARM_CALLS
 from ..train.checkpoint import Checkpoint
 from ..train.ranks import best_device
-from .judges import Judge, load_judge
-from .measuring import Evidence, Features, joined, measure
+from .extractors import Judge, load_judge
+from .formulas import Evidence, Features, joined, measure
 
 T = TypeVar("T")
 BATCH = {"cpu": 16, "cuda": 64}

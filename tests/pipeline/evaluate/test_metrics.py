@@ -9,7 +9,7 @@ from tiger_gan import TigerError
 from tiger_gan.pipeline.config import Eval
 from tiger_gan.pipeline.evaluate import metrics
 from tiger_gan.pipeline.evaluate.captions import Captions
-from tiger_gan.pipeline.evaluate.judges import resize
+from tiger_gan.pipeline.evaluate.extractors import resize
 from tiger_gan.pipeline.evaluate.metrics import Gaussian
 
 CHANCE = np.random.default_rng(0)
