@@ -10,7 +10,7 @@ towers:
 pixels:
   width: 32
 train:
-  steps: 776000 # 300 epochs of 82,783 pictures
+  steps: 776000 # 300 epochs of 82,783 images
   batch_size: 32
   clip_weight: 0
 checkpoint:

@@ -1,4 +1,4 @@
-# One GPU, minutes, and a few thousand pictures of your own.
+# One GPU, minutes, and a few thousand images of your own.
 model:
   width: 32
 towers:

@@ -33,12 +33,14 @@ def advice(
     for head in config.heads_used:
         real, fake, wrong = (_mean(records, f"{head}/{pair}") for pair in ("real", "fake", "mismatched"))
         if records and records[-1]["step"] >= 1000 and real - wrong < 0.05 * (real - fake):
-            yield f"The {head} head ignores the captions. If the pictures do, try --heads.projection true."
+            yield f"The {head} head ignores the captions. If the images do, try --heads.projection true."
 
 
 def _on_scores(series: Series, folder: str, status: str) -> Iterator[str]:
     best, steps = series.best, list(series.results)
     score = f"{series.metric} {series.value(best):.4g}"
+    if samples := series.results[best].get("protocol", {}).get("samples"):
+        score += f" on {samples:,} samples"
     yield f"The best checkpoint is step {best:,}, with {score}.\ntiger export {folder} OUT --best"
     if (since := len(steps) - 1 - steps.index(best)) >= PATIENCE:
         yield f"None of the {since} scored since then is better. More training is unlikely to pay."

@@ -1,5 +1,6 @@
 """Every setting of a run. The defaults are the paper's model, on CC12M."""
 
+import re
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,7 @@ from pydantic import (
 
 from . import storage
 from .errors import TigerError
+from .metrics import METRICS
 
 # Keys that leave the mathematics as it is, so that a run can be resumed with other values.
 MAY_CHANGE = (
@@ -33,13 +35,7 @@ MAY_CHANGE = (
     "eval.",
     "tracking.",
 )
-# Each score, and the network that it is taken on.
-METRICS = {
-    **dict.fromkeys(("fid", "kid", "inception_score"), "inception"),
-    **dict.fromkeys(("fd_dinov2", "precision", "recall", "diversity"), "dino"),
-    "clip_score": "clip",
-    "r_precision": "retrieval",
-}
+PLUGIN = r"\w+(\.\w+)*:\w+(\.\w+)*"  # `module:name`, of an object in the user's own code
 Path = Annotated[str, AfterValidator(storage.resolve)]  # made absolute, for workers in other folders
 
 
@@ -216,6 +212,9 @@ class Eval(Section):
     truncation: Annotated[float, Field(gt=0, le=2)] | None = None
     weights: Literal["ema", "raw"] = "ema"
     samples: Annotated[int, Field(ge=2)] | None = None
+    interim_samples: Annotated[int, Field(ge=4)] | None = 5000
+    time_share: float = Field(default=0.05, gt=0, le=1)
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     dino: Network = Network(name="vit_large_patch14_dinov2.lvd142m")
     clip: Network = Network(name="ViT-B-32-quickgelu.openai")
     retrieval: Network = Network(name="ViT-B-16-quickgelu.openai")
@@ -227,14 +226,23 @@ class Eval(Section):
     @field_validator("metrics", mode="before")
     @classmethod
     def _known(cls, metrics: Any) -> Any:
-        """In one order, so that the same metrics are the same protocol."""
-        names = [
-            str(name).strip().lower()
-            for name in (metrics if isinstance(metrics, list | tuple) else str(metrics).split(","))
+        """In one order, so that the same metrics are the same protocol. Nothing is imported."""
+        given = [
+            str(name).strip() for name in (metrics if isinstance(metrics, list | tuple) else str(metrics).split(","))
         ]
-        if (unknown := [name for name in names if name not in METRICS]) or not names:
-            raise ValueError(f"there is no metric {''.join(unknown[:1])!r}; choose from {', '.join(METRICS)}")
-        return [name for name in METRICS if name in names]
+        plugins = {name for name in given if re.fullmatch(PLUGIN, name)}
+        names = [name.lower() for name in given if name not in plugins]
+        if (unknown := [name for name in names if name not in METRICS]) or not given:
+            raise ValueError(
+                f"there is no metric {''.join(unknown[:1])!r}; choose from {', '.join(METRICS)}, "
+                "or name your own as module:name"
+            )
+        return [name for name in METRICS if name in names] + sorted(plugins)
+
+    def without_plugins(self) -> Self:
+        """The settings with built-in metrics alone: what can be taken from a model that may be someone else's."""
+        built_in = tuple(name for name in self.metrics if name in METRICS)
+        return self.model_copy(update={"metrics": built_in or Eval().metrics})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -281,12 +289,12 @@ class Config(Section):
         if self.text and self.train.clip_weight:
             raise ValueError("the CLIP loss needs CLIP's own text encoder, so with `text` set train.clip_weight to 0")
         if not self.heads_used:
-            raise ValueError("nothing judges the pictures: give a tower a weight, or set pixels.weight")
+            raise ValueError("nothing judges the images: give a tower a weight, or set pixels.weight")
         return self
 
     @property
     def used_towers(self) -> dict[str, Tower]:
-        """Those that see pictures: for a head, or for the CLIP loss."""
+        """Those that see images: for a head, or for the CLIP loss."""
         towers = {name: tower for name, tower in self.towers.items() if tower}
         return {name: t for name, t in towers.items() if t.weight or (name == "clip" and self.train.clip_weight)}
 

@@ -38,7 +38,8 @@ def inspect_run(run: Run) -> Iterator[str]:
 
 def score_lines(series: Series) -> Iterator[str]:
     for step, result in series.results.items():
-        yield f"Scores {series.number:<4} step {step}  {_figures(result['scores'] | result.get('cost', {}))}"
+        samples = {"samples": count} if (count := result.get("protocol", {}).get("samples")) else {}
+        yield f"Scores {series.number:<4} step {step}  {_figures(result['scores'] | samples | result.get('cost', {}))}"
 
 
 def _figures(values: dict[str, float]) -> str:

@@ -5,11 +5,12 @@ from itertools import count
 from typing import Any, Self
 
 from . import storage
+from .metrics import METRICS
 from .run import Run
 
 # The first of these that a series has picks its best checkpoint. The sign makes lower better.
-RANKING = {"fid": 1, "fd_dinov2": 1, "kid": 1, "r_precision": -1, "clip_score": -1, "inception_score": -1}
-RANKING |= {"precision": -1, "recall": -1, "diversity": -1}
+RANKING = {name: 1 if METRICS[name].lower_is_better else -1 for name in sorted(METRICS, key=lambda n: METRICS[n].rank)}
+ROLES = "scores/roles.json"  # which series were the interim and the full one, when the run was last scored
 
 
 def series_for(run: Run, protocol: dict[str, Any]) -> int:
@@ -20,6 +21,13 @@ def series_for(run: Run, protocol: dict[str, Any]) -> int:
         if storage.read_json(path) == protocol:
             break
     return number
+
+
+def begin_series(run: Run, interim: dict[str, Any], full: dict[str, Any]) -> tuple[int, int]:
+    """The series of the two protocols. The interim one comes first, and so has a new run's `eval/` and `best`."""
+    roles = {"interim": series_for(run, interim), "full": series_for(run, full)}
+    storage.write_json(f"{run.root}/{ROLES}", roles)
+    return roles["interim"], roles["full"]
 
 
 def numbered(name: str, series: int) -> str:
@@ -38,12 +46,25 @@ class Series:
         return cls(number, {s: (known or {}).get(s) or storage.read_json(run.score_path(number, s)) for s in steps})
 
     @property
+    def signs(self) -> dict[str, int]:
+        """For each metric whose direction is known, the sign that makes lower better, in the order of preference."""
+        first = self.results[min(self.results)]
+        recorded = first.get("protocol", {}).get("networks", {})  # a user's metric has its direction there
+        own = {name: 1 if one["lower_is_better"] else -1 for name, one in recorded.items() if "lower_is_better" in one}
+        return {name: sign for name, sign in (RANKING | own).items() if name in first["scores"]}
+
+    @property
     def metric(self) -> str:
-        return next(name for name in RANKING if name in self.results[min(self.results)]["scores"])
+        return next(iter(self.signs or self.results[min(self.results)]["scores"]))
 
     @property
     def best(self) -> int:
-        return min(self.results, key=lambda step: RANKING[self.metric] * self.value(step))
+        """The newest step stands in where no metric's direction is known."""
+        return min(self.results, key=self.loss) if self.signs else max(self.results)
+
+    def loss(self, step: int) -> float:
+        """The value, with the sign that makes lower better."""
+        return self.signs.get(self.metric, 0) * self.value(step)
 
     def value(self, step: int) -> float:
         return self.results[step]["scores"][self.metric]
@@ -55,5 +76,22 @@ def all_series(run: Run) -> list[Series]:
 
 
 def in_use(series: list[Series]) -> Series | None:
-    """The one that was last added to."""
-    return max(series, key=lambda one: max(result["time"] for result in one.results.values()), default=None)
+    """The series that chooses the run's best checkpoint: the one last added to, not counting a job's final scores."""
+
+    def added(one: Series) -> float:
+        return max((result["time"] for result in one.results.values() if not result.get("final")), default=0)
+
+    return max(series, key=added, default=None)
+
+
+def reported(run: Run) -> Series | None:
+    """The best checkpoint's score on the full protocol, as a series of one. Runs are compared by this."""
+    series = {one.number: one for one in all_series(run)}
+    if storage.is_file(path := f"{run.root}/{ROLES}"):
+        roles = storage.read_json(path)
+        interim, full = series.get(roles["interim"]), series.get(roles["full"])
+    else:
+        interim = full = in_use(list(series.values()))
+    if not (interim and full and interim.best in full.results):
+        return None
+    return Series(full.number, {interim.best: full.results[interim.best]})

@@ -16,15 +16,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..config import METRICS, Config
+from ..config import Config
 from ..data.loader import Batch, batches
 from ..data.options import Options
 from ..data.plan import plan
 from ..data.sharding import shard
 from ..data.shards import Shards
 from ..drawing import Tiger
-from ..evaluate.extractors import Judge, load_judge
+from ..evaluate.extractors import load_extractor
 from ..evaluate.inception import random_inception
+from ..evaluate.selection import load_metrics
 from ..grid import PER_PROMPT
 from ..job import GRID_PROMPTS
 from ..pretrained import Frozen, load_frozen
@@ -191,13 +192,14 @@ class Stages:
 
     @torch.no_grad()
     def scoring(self) -> dict[str, Any]:
-        pictures, rates = self.batch.pictures[: 64 if self.on_gpu else 4], {}
-        for role in dict.fromkeys(METRICS[metric] for metric in self.config.eval.metrics):
-            if role == "inception":
-                judge = Judge({"size": 299}, random_inception().to(self.device))
-            else:
-                judge = load_judge(role, self.config.eval, self.device)
-            rates[role] = len(pictures) / self.seconds(lambda judge=judge: judge(pictures))  # type: ignore[misc]
+        images, rates = self.batch.pictures[: 64 if self.on_gpu else 4], {}
+        for key in load_metrics(self.config.eval.without_plugins().metrics).extractors():
+            extractor = (
+                random_inception(self.device)
+                if key == "inception"
+                else load_extractor(key, self.config.eval, self.device)
+            )
+            rates[key] = len(images) / self.seconds(partial(extractor, images))
         return {"pictures_per_second": rates}
 
     def machine(self) -> dict[str, str]:

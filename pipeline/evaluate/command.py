@@ -1,6 +1,7 @@
-"""`tiger eval`: scores a model, another model's pictures, or every checkpoint of a run."""
+"""`tiger eval`: scores a model, another model's images, or every checkpoint of a run."""
 
 import json
+import logging
 from argparse import Namespace
 
 from .. import storage
@@ -8,9 +9,12 @@ from ..config import Config
 from ..data.sources import open_source
 from ..data.sources.rows import Source
 from ..errors import TigerError
+from ..metrics import METRICS
 from ..recipes import load_config, with_flags
 from ..run import Run, find_checkpoint, is_model
+from .selection import load_metrics
 
+log = logging.getLogger(__name__)
 # A run's own say where it trained. They are not taken over, so that it can be scored anywhere.
 ELSEWHERE = ("--eval.workers=null", "--eval.gpus=0")
 
@@ -27,16 +31,24 @@ def evaluate(args: Namespace) -> None:
             raise TigerError("A model brings its own config. Leave --config out, and change it with --eval.KEY VALUE.")
         (_watch if args.watch else _score_model)(args, flags)
     else:
-        _score_pictures(args, flags)
+        _score_images(args, flags)
 
 
 def held_out(config: Config, path: str, split: str | None, flag: str = "--split") -> Source:
     return open_source(path, split, held_out=True, flag=flag, needs_captions=not config.eval.prompts)
 
 
+def _stored_with_flags(stored: Config, flags: list[str]) -> Config:
+    """A stored model may be someone else's, so only the flags can name code to import."""
+    config = with_flags(stored.model_copy(update={"eval": stored.eval.without_plugins()}), flags)
+    if left_out := [name for name in stored.eval.metrics if name not in (*METRICS, *config.eval.metrics)]:
+        log.warning("Leaving out %s: code is imported only if --metrics names it.", ", ".join(left_out))
+    return config
+
+
 def _score_model(args: Namespace, flags: list[str]) -> None:
     checkpoint = find_checkpoint(args.model)
-    (config := with_flags(checkpoint.config, flags)).check_retrieval()
+    (config := _stored_with_flags(checkpoint.config, flags)).check_retrieval()
     source = held_out(config, args.data, args.split)
     from .pool import working
     from .scorer import Scorer
@@ -45,15 +57,16 @@ def _score_model(args: Namespace, flags: list[str]) -> None:
         print(json.dumps(Scorer(config, source, pool, storage.user_cache()).score(checkpoint)))
 
 
-def _score_pictures(args: Namespace, flags: list[str]) -> None:
-    pictures, config = (
+def _score_images(args: Namespace, flags: list[str]) -> None:
+    images, config = (
         open_source(args.model, "all", held_out=True, needs_captions=False),
         load_config(args.config or "cc12m"),
     )
-    # By default, what any pictures allow; a recipe's sample count and prompts are for drawing.
-    captioned = args.prompts or all(row.captions for row in pictures.rows())
-    left_out = ("diversity",) if captioned else ("diversity", "clip_score", "r_precision")
-    metrics = ",".join(name for name in config.eval.metrics if name not in left_out)
+    # By default, what any images allow; a recipe's sample count and prompts are for generating.
+    captioned = args.prompts or all(row.captions for row in images.rows())
+    known = load_metrics(config.eval.metrics)
+    left_out = known.needing("pairs") if captioned else known.needing("pairs", "text", "distractors")
+    metrics = ",".join(name for name in known if name not in left_out)
     config = with_flags(config, [f"--eval.metrics={metrics}", "--eval.samples=null", "--eval.prompts=null", *flags])
     source = held_out(config, args.data, args.split)
     from .pool import working
@@ -61,13 +74,13 @@ def _score_pictures(args: Namespace, flags: list[str]) -> None:
 
     with working(config) as pool:
         scorer = Scorer(config, source, pool, storage.user_cache())
-        print(json.dumps(scorer.score_pictures(pictures, storage.resolve(args.model))))
+        print(json.dumps(scorer.score_images(images, storage.resolve(args.model))))
 
 
 def _watch(args: Namespace, flags: list[str]) -> None:
     run = Run.existing(args.model)
     own = load_config(run.config_path)
-    (config := with_flags(own, flags)).check_retrieval()
+    (config := _stored_with_flags(own, flags)).check_retrieval()
     source = held_out(config, args.data, args.split)
     from ..tracking import Mirror
     from .pool import working

@@ -1,64 +1,75 @@
-"""Which features and which formula each named score takes."""
+"""The formula of each built-in metric, under the metric's name."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..chance import Purpose, generator
-from ..config import METRICS
 from . import metrics
 from .metrics import Gaussian
 
-Features = dict[str, Tensor]  # a judge's role -> one row for each picture or caption
-ON_REFERENCE = ("fid", "kid", "fd_dinov2", "precision", "recall")
-ON_CAPTIONS = ("clip_score", "r_precision", "diversity")
-
 
 @dataclass(frozen=True)
-class Evidence:
-    real: Features
-    drawn: Features
-    sentences: Features
-    moments: tuple[Tensor, Tensor] | None  # published ones, which stand for the real pictures in FID
-    rivals: np.ndarray | None
-    pairs: tuple[Tensor, Tensor] | None  # two pictures for each of some prompts
+class MetricInputs:
+    """What a formula takes. Features are those of the metric's network, one row an image or a caption.
+
+    `real`, `text`, `distractors` and `pairs` are None unless the metric needs them.
+    """
+
+    generated: Tensor
+    real: Tensor
+    text: Tensor  # of each generated image's caption
+    distractors: np.ndarray  # for each row of `text`, 99 other rows
+    pairs: tuple[Tensor, Tensor]  # two generated images for each of some prompts
+    seed: int
+    moments: tuple[Tensor, Tensor] | None = None  # published ones, which stand for the real images in FID
+    logits: Callable[[Tensor], Tensor] = field(default_factory=torch.nn.Identity)  # Inception's last layer
+
+    def to(self, device: torch.device) -> Self:
+        moved = {
+            key: tuple(part.to(device) for part in value) if isinstance(value, tuple) else value.to(device)
+            for key, value in vars(self).items()
+            if isinstance(value, Tensor | tuple)
+        }
+        return replace(self, **moved)  # type: ignore[arg-type]
 
 
-def joined(parts: Iterable[Features]) -> Features:
-    rows = defaultdict(list)
-    for part in parts:
-        for role, tensor in part.items():
-            rows[role].append(tensor)
-    return {role: torch.cat(tensors) for role, tensors in rows.items()}
+def fid(inputs: MetricInputs) -> float:
+    real = Gaussian.of_moments(*inputs.moments) if inputs.moments else Gaussian.fit(inputs.real)
+    return metrics.frechet_distance(real, Gaussian.fit(inputs.generated))
 
 
-def measure(
-    name: str, evidence: Evidence, seed: int, logits: Callable[[Tensor], Tensor] | None, device: torch.device
-) -> float:
-    role = METRICS[name]
-    drawn = evidence.drawn[role].to(device)
-    if name == "fid" and evidence.moments:
-        published = Gaussian.of_moments(*(moment.to(device) for moment in evidence.moments))
-        return metrics.frechet_distance(published, Gaussian.fit(drawn))
-    if name == "inception_score" and logits:
-        return metrics.inception_score(logits(drawn))
-    if name == "diversity" and evidence.pairs:
-        return 1 - metrics.mean_cosine(*evidence.pairs)
-    if name == "clip_score":
-        return metrics.mean_cosine(drawn, evidence.sentences[role].to(device))
-    if name == "r_precision" and evidence.rivals is not None:
-        return metrics.r_precision(drawn, evidence.sentences[role].to(device), evidence.rivals)
-    real = evidence.real[role].to(device)
-    formulas = {
-        "kid": lambda: metrics.kernel_distance(real, drawn, generator(seed, Purpose.SCORE_SUBSETS)),
-        "precision": lambda: metrics.coverage(real, drawn),
-        "recall": lambda: metrics.coverage(drawn, real),
-        **dict.fromkeys(
-            ("fid", "fd_dinov2"), lambda: metrics.frechet_distance(Gaussian.fit(real), Gaussian.fit(drawn))
-        ),
-    }
-    return formulas[name]()
+def kid(inputs: MetricInputs) -> float:
+    return metrics.kernel_distance(inputs.real, inputs.generated, generator(inputs.seed, Purpose.SCORE_SUBSETS))
+
+
+def inception_score(inputs: MetricInputs) -> float:
+    return metrics.inception_score(inputs.logits(inputs.generated))
+
+
+def fd_dinov2(inputs: MetricInputs) -> float:
+    return metrics.frechet_distance(Gaussian.fit(inputs.real), Gaussian.fit(inputs.generated))
+
+
+def precision(inputs: MetricInputs) -> float:
+    return metrics.coverage(inputs.real, inputs.generated)
+
+
+def recall(inputs: MetricInputs) -> float:
+    return metrics.coverage(inputs.generated, inputs.real)
+
+
+def diversity(inputs: MetricInputs) -> float:
+    return 1 - metrics.mean_cosine(*inputs.pairs)
+
+
+def clip_score(inputs: MetricInputs) -> float:
+    return metrics.mean_cosine(inputs.generated, inputs.text)
+
+
+def r_precision(inputs: MetricInputs) -> float:
+    return metrics.r_precision(inputs.generated, inputs.text, inputs.distractors)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from .. import storage, streams
 from ..errors import TigerError
+from .extractors import FeatureExtractor, resize
 
 SIZE, FEATURES = 299, 2048
 SOURCES = {"clean": inception_url, "galip": torchvision.models.Inception_V3_Weights.IMAGENET1K_V1.url}
@@ -43,7 +44,7 @@ class CleanInception(nn.Module):
 
 
 class GalipInception(nn.Module):
-    """torchvision's, as DF-GAN and GALIP feed it: they apply `transform_input` to pictures in [0, 1]."""
+    """torchvision's, as DF-GAN and GALIP feed it: they apply `transform_input` to images in [0, 1]."""
 
     def __init__(self, data: bytes) -> None:
         super().__init__()
@@ -55,9 +56,10 @@ class GalipInception(nn.Module):
         return self.network(x / 255)
 
 
-def random_inception() -> nn.Module:
+def random_inception(device: torch.device) -> FeatureExtractor:
     """For timing alone."""
-    return torchvision.models.inception_v3(init_weights=False).eval()
+    network = torchvision.models.inception_v3(init_weights=False).eval().to(device)
+    return FeatureExtractor({"name": "inception_v3.random"}, lambda images: network(resize(images, SIZE)))
 
 
 def load_inception(protocol: str, file: str | None) -> tuple[Any, dict[str, str]]:
@@ -98,8 +100,8 @@ def _download(protocol: str, url: str) -> bytes:
             data = file.read()
     except TigerError:
         raise TigerError(
-            f"Inception's weights cannot be had from {url}. Fetch that file elsewhere and give it as --eval.inception, "
-            "or do without FID: --eval.metrics fd_dinov2,clip_score."
+            f"Inception's weights could not be downloaded from {url}. Fetch that file elsewhere and give it as "
+            "--eval.inception, or do without FID: --eval.metrics fd_dinov2,clip_score."
         ) from None
     _build(protocol, data, url)
     return data

@@ -1,4 +1,4 @@
-"""Scores from features, one row a picture."""
+"""Scores from features, one row an image."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -36,31 +36,39 @@ class Gaussian:
 def frechet_distance(a: Gaussian, b: Gaussian) -> float:
     """Real, and right, on rank-deficient covariances too."""
     # With covariances X'X and Y'Y, the trace of their product's root is the sum of the singular values of XY'.
-    shared = torch.linalg.svdvals(a.root @ b.root.T).sum()
+    shared = _nuclear_norm(a.root @ b.root.T)
     spread = a.root.square().sum() + b.root.square().sum()
     return max(0.0, float((a.mean - b.mean).square().sum() + spread - 2 * shared))
 
 
-def kernel_distance(real: Tensor, drawn: Tensor, chance: np.random.Generator, subsets: int = 100) -> float:
+def _nuclear_norm(matrix: Tensor) -> Tensor:
+    """[[0, M'], [M, 0]] has M's singular values, with both signs, as eigenvalues. A GPU's SVD iterates far longer."""
+    rows, columns = matrix.shape
+    return torch.linalg.eigvalsh(F.pad(matrix, (0, rows, columns, 0)), UPLO="L").abs().sum() / 2
+
+
+def kernel_distance(real: Tensor, generated: Tensor, rng: np.random.Generator, subsets: int = 100) -> float:
     """KID: the unbiased squared MMD under a cubic kernel, averaged over subsets of up to 1,000 of each side."""
-    size, total = min(len(real), len(drawn), 1000), 0.0
+    size, total = min(len(real), len(generated), 1000), 0.0
 
     def kernel(a: Tensor, b: Tensor) -> Tensor:
         return (a @ b.T / a.shape[1] + 1) ** 3
 
-    for _ in range(subsets := 1 if len(real) == len(drawn) == size else subsets):
-        x, y = (rows[chance.choice(len(rows), size, replace=False)].double() for rows in (drawn, real))
+    for _ in range(subsets := 1 if len(real) == len(generated) == size else subsets):
+        x, y = (rows[rng.choice(len(rows), size, replace=False)].double() for rows in (generated, real))
         within = kernel(x, x) + kernel(y, y)
         total += float((within.sum() - within.trace()) / (size * (size - 1)) - 2 * kernel(x, y).mean())
     return total / subsets
 
 
 def inception_score(logits: Tensor, splits: int = 10) -> float:
-    """exp(KL(p(class | picture) || p(class))), averaged over splits of at least two pictures."""
+    """exp(KL(p(class | image) || p(class))), averaged over splits of at least two images."""
     scores = []
     for part in logits.tensor_split(min(splits, len(logits) // 2)):
-        chances = part.double().softmax(1)
-        scores.append((torch.special.entr(chances.mean(0)).sum() - torch.special.entr(chances).sum(1).mean()).exp())
+        probabilities = part.double().softmax(1)
+        scores.append(
+            (torch.special.entr(probabilities.mean(0)).sum() - torch.special.entr(probabilities).sum(1).mean()).exp()
+        )
     return float(torch.stack(scores).mean())
 
 
@@ -80,11 +88,11 @@ def mean_cosine(a: Tensor, b: Tensor) -> float:
     return float(torch.cosine_similarity(a.double(), b.double()).mean())
 
 
-def r_precision(pictures: Tensor, sentences: Tensor, rivals: np.ndarray) -> float:
-    """The share of pictures that are closer to their own sentence than to all their `rivals`, which are row numbers."""
-    sentences, hits = F.normalize(sentences), 0
-    candidates = torch.from_numpy(np.c_[np.arange(len(rivals)), rivals]).to(sentences.device)
-    for block, numbers in zip(pictures.split(256), candidates.split(256), strict=True):
-        cosines = (sentences[numbers] * block[:, None]).sum(2)
+def r_precision(images: Tensor, text: Tensor, distractors: np.ndarray) -> float:
+    """The share of images that are closer to their own caption than to all their `distractors`, given as rows."""
+    text, hits = F.normalize(text), 0
+    candidates = torch.from_numpy(np.c_[np.arange(len(distractors)), distractors]).to(text.device)
+    for block, numbers in zip(images.split(256), candidates.split(256), strict=True):
+        cosines = (text[numbers] * block[:, None]).sum(2)
         hits += int((cosines[:, 0] > cosines[:, 1:].amax(1)).sum())
-    return hits / len(pictures)
+    return hits / len(images)

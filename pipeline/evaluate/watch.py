@@ -3,14 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from .. import storage
 from ..errors import Damaged
 from ..run import Run
-from ..scores import series_for
+from ..scores import Series, begin_series
 from ..train.checkpoint import Checkpoint
 from .scorer import Scorer
 
@@ -18,47 +18,67 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 
-def watch(scorer: Scorer, run: Run, last_step: int, stop: threading.Event | None = None) -> Iterator[dict[str, Any]]:
-    """Scores the newest checkpoint first, and ends when training has ended and all are scored.
+def watch(
+    scorer: Scorer, run: Run, last_step: int, stop: threading.Event | None = None, share: float = 1.0
+) -> Iterator[dict[str, Any]]:
+    """Scores the newest checkpoint first, on the lighter protocol, and ends when training has and all are scored.
 
-    With `stop` it runs beside training, and leaves the progress bar to that.
+    Its last work is to score the last and the best checkpoint in full. Until training ends, it rests after each piece
+    of work, so as to be busy for at most `share` of the time.
     """
-    series = series_for(run, scorer.protocol)
+    began, light = time.monotonic(), scorer.lighter()
+    series, full = begin_series(run, light.protocol, scorer.protocol)
+    rested = began + (time.monotonic() - began) / share  # reading the reference was work too
     damaged: set[int] = set()
+
+    def unscored(number: int, steps: Iterable[int]) -> list[int]:
+        scored = damaged.union(run.numbers(f"scores/{number}"))
+        return [step for step in steps if step not in scored and run.has_checkpoint(step)]
+
     while not (stop and stop.is_set()):
         ended = run.has_checkpoint(last_step) or run.facts()["status"] in ("FINISHED", "FAILED")
-        scored = damaged.union(run.numbers(f"scores/{series}"))
-        if waiting := [step for step in run.numbers("checkpoints") if step not in scored and run.has_checkpoint(step)]:
-            step, claim = waiting[-1], f"{run.root}/scoring/{waiting[-1]:08d}.{series}"
-            storage.write(claim, b"")  # keeps the trainer from removing the checkpoint
-            try:
-                if not run.has_checkpoint(step):
-                    continue
-                result = scorer.score(checkpoint := Checkpoint(run.checkpoint_path(step)), quiet=stop is not None)
-                if step == last_step:  # when training no longer shares the device
-                    result["cost"] = scorer.cost(checkpoint)
-                storage.write_json(run.score_path(series, step), {**result, "time": time.time()})
-            except Damaged as error:
-                run.note(f"Step {step} is not scored: {error}")
-                damaged.add(step)
-                continue
-            finally:
-                storage.remove(claim)
-            yield result
-        elif ended:
-            return
-        else:
+        began = time.monotonic()
+        if (ended or began >= rested) and (waiting := unscored(series, run.numbers("checkpoints"))):
+            chosen, number, marks = light, series, {}
+        elif not ended:
             time.sleep(POLL_SECONDS)
+            continue
+        elif waiting := unscored(full, _finalists(Series.read(run, series))):
+            chosen, number, marks = scorer, full, {"final": True}
+        else:
+            return
+        step, claim = waiting[-1], f"{run.root}/scoring/{waiting[-1]:08d}.{number}"
+        storage.write(claim, b"")  # keeps the trainer from removing the checkpoint
+        try:
+            if not run.has_checkpoint(step):
+                continue
+            result = chosen.score(checkpoint := Checkpoint(run.checkpoint_path(step)))
+            if step == last_step:  # when training no longer shares the device
+                result["cost"] = chosen.cost(checkpoint)
+            storage.write_json(run.score_path(number, step), {**result, **marks, "time": time.time()})
+        except Damaged as error:
+            run.note(f"Step {step} is not scored: {error}")
+            damaged.add(step)
+            continue
+        finally:
+            storage.remove(claim)
+        rested = began + (time.monotonic() - began) / share
+        yield result
+
+
+def _finalists(series: Series) -> list[int]:
+    return [series.best, max(series.results)] if series.results else []
 
 
 @contextmanager
 def watching(scorer: Scorer, run: Run, last_step: int) -> Iterator[None]:
     """Scores on a thread during the block, which never waits for it. If the block ends well, it waits for the rest."""
     failed, faults = threading.Event(), []
+    scorer.quiet, share = True, scorer.settings.time_share if scorer.pool.shares_gpu else 1.0
 
     def follow() -> None:
         try:
-            for _ in watch(scorer, run, last_step, failed):
+            for _ in watch(scorer, run, last_step, failed, share):
                 pass
         except Exception as error:
             faults.append(error)

@@ -1,79 +1,90 @@
 """Does the parts of an evaluation that need a device. It keeps nothing that a replacement could not load again."""
 
 import hashlib
-import json
+import math
 import timeit
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor
 
-from .. import storage
 from ..chance import Purpose, generator
-from ..config import METRICS, Config
-from ..data.pictures import square
-from ..data.sources.rows import Part, Rejected, Row, batched
+from ..config import Config
+from ..data.sources.rows import Part, batched
 from ..drawing import Tiger, load_text
+from ..errors import TigerError
 from ..launching import WARM_CALLS
 from ..train.checkpoint import Checkpoint
 from ..train.ranks import best_device
-from .extractors import Judge, load_judge
-from .formulas import Evidence, Features, joined, measure
+from .extractors import FeatureExtractor, Features, joined, load_extractor
+from .formulas import MetricInputs
+from .precision import true_fp32
+from .reading import Reader
+from .selection import Selection
 
-T = TypeVar("T")
 BATCH = {"cpu": 16, "cuda": 64}
-RECIPE = 1  # of how a file becomes features; raising it leaves the cached ones unused
+Identities = dict[str, dict[str, Any]]  # by the extractor's key
 
 
 @dataclass
 class Embedded:
-    """What is kept of a part's pictures."""
+    """What is kept of a source's images."""
 
-    sha256: str
-    rejected: int
-    sources: list[str]
-    captions: list[tuple[str, ...]]
-    features: Features
+    sha256: str = ""
+    rejected: int = 0
+    sources: list[str] = field(default_factory=list)
+    captions: list[tuple[str, ...]] = field(default_factory=list)
+    features: Features = field(default_factory=dict)
+
+
+def check_same(found: Identities, expected: Identities) -> None:
+    if found != expected:
+        raise TigerError("The scoring workers' networks differ. Give all the nodes the same weights.")
 
 
 class Worker:
-    def __init__(self, config: Config, number: int = 0) -> None:
-        self.config, self.settings, self.device = config, config.eval, best_device()
+    """One that replaces a lost worker is told the `expected` identities, which its own networks must have."""
+
+    def __init__(self, config: Config, metrics: Selection, number: int = 0, expected: Identities | None = None) -> None:
+        self.config, self.settings, self.metrics, self.expected = config, config.eval, metrics, expected
+        self.device = best_device()
         if self.device.type == "cuda":  # workers that share a node take different GPUs
             self.device = torch.device("cuda", number % torch.cuda.device_count())
-        self._pool = ThreadPoolExecutor(8)  # Pillow and hashlib release the GIL
+        self._batch = BATCH[self.device.type]
         self._text: Any = None
         self._model: tuple[Any, Tiger] | None = None
 
     @cached_property
-    def judges(self) -> dict[str, Judge]:
-        roles = dict.fromkeys(METRICS[metric] for metric in self.settings.metrics)
-        return {role: load_judge(role, self.settings, self.device) for role in roles}
+    def extractors(self) -> dict[str, FeatureExtractor]:
+        networks = {self.metrics.extractor(name): metric.network for name, metric in self.metrics.items()}
+        extractors = {
+            key: FeatureExtractor({"name": key}, net)
+            if callable(net)
+            else load_extractor(key, self.settings, self.device)
+            for key, net in networks.items()
+        }
+        if self.expected:
+            check_same({key: extractor.identity for key, extractor in extractors.items()}, self.expected)
+        return extractors
 
-    def identities(self) -> dict[str, dict[str, Any]]:
-        return {role: judge.identity for role, judge in self.judges.items()}
+    def identities(self) -> Identities:
+        return {key: extractor.identity for key, extractor in self.extractors.items()}
 
-    def drawn(self, checkpoint: Checkpoint, prompts: Sequence[str], first: int, again: bool) -> Features:
-        """Each picture is drawn once, for all the judges. Those drawn `again` have other noise, for diversity."""
+    def generated(self, checkpoint: Checkpoint, prompts: Sequence[str], first: int, again: bool) -> Features:
+        """Each image is generated once, for all the extractors. Those made `again` have other noise, to form pairs."""
         tiger, purpose = self._tiger(checkpoint), Purpose.SCORE_AGAIN if again else Purpose.SCORE_NOISE
 
         def batches() -> Iterator[Tensor]:
-            for numbers in self._batched(range(len(prompts))):
-                chances = [generator(self.settings.seed, purpose, first + number) for number in numbers]
-                pictures = tiger.draw([prompts[number] for number in numbers], chances, self.settings.truncation)
-                yield pictures.permute(0, 3, 1, 2)
+            for numbers in batched(range(len(prompts)), self._batch):
+                rngs = [generator(self.settings.seed, purpose, first + number) for number in numbers]
+                yield tiger.draw([prompts[number] for number in numbers], rngs, self.settings.truncation)
 
-        return self._embed(batches(), ["dino"] if again else self.judges)
+        return self._embed(batches(), self.metrics.extractors("pairs" if again else None))
 
-    def seconds_per_picture(self, checkpoint: Checkpoint, prompt: str) -> float:
+    def seconds_per_image(self, checkpoint: Checkpoint, prompt: str) -> float:
         tiger = self._tiger(checkpoint)
         return min(timeit.repeat(lambda: tiger.generate(prompt), number=1, repeat=WARM_CALLS + 3))
 
@@ -88,78 +99,49 @@ class Worker:
         return self._model[1]
 
     @torch.no_grad()
-    def sentences(self, captions: Sequence[str]) -> Features:
-        texts = {role: judge.text for role, judge in self.judges.items() if judge.text}
-        return joined(
-            {role: text(text.tokenize(batch).to(self.device)).cpu() for role, text in texts.items()}
-            for batch in self._batched(captions)
-        )
+    def text(self, captions: Sequence[str]) -> Features:
+        """In fp32 whatever the precision: captions are encoded once for all checkpoints."""
+        features = {}
+        for key in self.metrics.extractors("text"):
+            encoder = self.extractors[key].text
+            tokens = [encoder.tokenize(batch).to(self.device) for batch in batched(captions, self._batch)]
+            with true_fp32():
+                features[key] = self.extractors[key].checked(torch.cat(list(map(encoder, tokens))).cpu())
+        return features
 
-    def pictures(self, part: Part, roles: Sequence[str], cache: str | None, captioned: bool) -> Embedded:
-        """A part of a source. Its files are always read, so that the cache is found by their content."""
-
-        def rows() -> Iterator[list[Row]]:
-            return self._batched(
-                row if captioned else replace(row, captions=row.captions or ("",)) for row in part.rows()
-            )
-
-        content, listed = hashlib.sha256(), []
-        for batch in rows():
-            content.update(b"".join(self._pool.map(_digest, batch)))
-            listed += [(row.source, row.captions) for row in batch]
-        paths = {}
-        for role in ["kept", *roles] if cache else ():
-            judge = self.judges[role].identity if role in roles else None
-            facts = json.dumps([RECIPE, content.hexdigest(), self.config.model.size, judge])
-            paths[role] = f"{cache}/features/{hashlib.sha256(facts.encode()).hexdigest()}.safetensors"
-        found = {role: tensor for role, path in paths.items() if (tensor := _cached(path)) is not None}
-        if missing := [role for role in ["kept", *roles] if role not in found]:
-            kept: list[bool] = []
-            fresh = self._embed(self._decoded(rows(), kept), [role for role in missing if role != "kept"])
-            found |= {**fresh, "kept": torch.tensor(kept, dtype=torch.bool)}
-            for role in paths.keys() & found.keys() & set(missing):
-                with suppress(OSError):  # without a cache, it is only slower
-                    storage.write(paths[role], save({"rows": found[role].contiguous()}))
-        good = [entry for entry, keep in zip(listed, found.pop("kept"), strict=True) if keep]
-        return Embedded(content.hexdigest(), len(listed) - len(good), [s for s, _ in good], [c for _, c in good], found)
-
-    def measure(self, evidence: Evidence) -> dict[str, float]:
-        logits = self.judges["inception"].logits if "inception" in self.judges else None
-        with torch.no_grad():
-            return {
-                name: measure(name, evidence, self.settings.seed, logits, self.device) for name in self.settings.metrics
-            }
-
-    def _decoded(self, batches: Iterable[list[Row]], kept: list[bool]) -> Iterator[Tensor]:
-        def read(row: Row) -> np.ndarray | None:
-            with suppress(Rejected):
-                return square(row, self.config.model.size)
-            return None
-
-        for rows in batches:
-            pictures = list(self._pool.map(read, rows))
-            kept += [picture is not None for picture in pictures]
-            if good := [picture for picture in pictures if picture is not None]:
-                yield torch.from_numpy(np.stack(good)).to(self.device).permute(0, 3, 1, 2)
+    def images(self, part: Part, keys: Sequence[str], cache: str | None, captioned: bool) -> Embedded:
+        """A part of a source. A user's own network is not cached, since no digest covers all that it may read."""
+        identities = {key: None if key in self.metrics else self.extractors[key].identity for key in keys}
+        reader, content = Reader(self.config.model.size, identities, cache), hashlib.sha256()
+        rows = (row if captioned else replace(row, captions=row.captions or ("",)) for row in part.rows())
+        found, features = Embedded(), []
+        for block in reader.blocks(rows):
+            content.update(block.digests)
+            found.rejected += block.rejected
+            found.sources += [row.source for row in block.rows]
+            found.captions += [row.captions for row in block.rows]
+            fresh = {}
+            if block.images is not None:
+                missing = [key for key in keys if key not in block.features]
+                fresh = self._embed(block.images.to(self.device).split(self._batch), missing)
+            for key, tensor in fresh.items():
+                reader.store(block.digests, key, tensor)
+            features.append(block.features | fresh)
+        return replace(found, sha256=content.hexdigest(), features=joined(features))
 
     @torch.no_grad()
-    def _embed(self, batches: Iterable[Tensor], roles: Iterable[str]) -> Features:
-        features = joined({role: self.judges[role](pictures) for role in roles} for pictures in batches)
-        return {role: rows.cpu() for role, rows in features.items()}
+    def measure(self, inputs: dict[str, MetricInputs]) -> dict[str, float]:
+        scores = {}
+        for name, metric in self.metrics.items():
+            assert metric.formula
+            logits = self.extractors[self.metrics.extractor(name)].logits
+            with true_fp32():
+                scores[name] = float(metric.formula(replace(inputs[name].to(self.device), logits=logits)))
+            if not math.isfinite(scores[name]):
+                raise TigerError(f"{name} is {scores[name]}. Correct its formula, or leave it out of --eval.metrics.")
+        return scores
 
-    def _batched(self, items: Iterable[T]) -> Iterator[list[T]]:
-        return batched(items, BATCH[self.device.type])
-
-
-def _digest(row: Row) -> bytes:
-    try:
-        return hashlib.sha256(row.read()).digest() + repr(row.box).encode()
-    except Rejected as reason:
-        return str(reason).encode()
-
-
-def _cached(path: str) -> Tensor | None:
-    with suppress(SafetensorError):
-        if storage.is_file(path):
-            return load(storage.read(path))["rows"]
-    return None
+    def _embed(self, batches: Iterable[Tensor], keys: Sequence[str]) -> Features:
+        """From batches of (batch, size, size, 3) bytes. It waits for the device only at the end."""
+        features = joined({key: self.extractors[key](images.permute(0, 3, 1, 2)) for key in keys} for images in batches)
+        return {key: self.extractors[key].checked(rows.cpu()) for key, rows in features.items()}

@@ -12,7 +12,7 @@ from tiger_gan.pipeline.evaluate.captions import Captions
 from tiger_gan.pipeline.evaluate.extractors import resize
 from tiger_gan.pipeline.evaluate.metrics import Gaussian
 
-CHANCE = np.random.default_rng(0)
+RNG = np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
@@ -21,10 +21,8 @@ def small_blocks(monkeypatch):
 
 
 def rows(count, width, seed, rank=None):
-    chance, rank = np.random.default_rng(seed), rank or width
-    return torch.tensor(
-        chance.normal(size=(count, rank)) @ chance.normal(size=(rank, width)) + chance.normal(size=width)
-    )
+    rng, rank = np.random.default_rng(seed), rank or width
+    return torch.tensor(rng.normal(size=(count, rank)) @ rng.normal(size=(rank, width)) + rng.normal(size=width))
 
 
 def frechet(a, b):
@@ -53,9 +51,7 @@ def test_frechet_distance_has_its_closed_forms_at_any_rank(count, rank):
 
 def test_kid_is_clean_fids():
     a, b = rows(100, 20, 0), rows(100, 20, 1)
-    assert metrics.kernel_distance(a, b, CHANCE) == pytest.approx(
-        fid.kernel_distance(a.numpy(), b.numpy(), 1), rel=1e-9
-    )
+    assert metrics.kernel_distance(a, b, RNG) == pytest.approx(fid.kernel_distance(a.numpy(), b.numpy(), 1), rel=1e-9)
     more = rows(300, 20, 0)
     with pytest.MonkeyPatch.context() as patch:  # the same subsets
         patch.setattr(np.random, "choice", np.random.default_rng(5).choice)
@@ -65,7 +61,7 @@ def test_kid_is_clean_fids():
 
 def test_kid_of_two_points_has_its_closed_form():
     a, b = torch.ones(5, 4), torch.zeros(9, 4)
-    assert metrics.kernel_distance(a, b, CHANCE) == pytest.approx(2**3 + 1 - 2)
+    assert metrics.kernel_distance(a, b, RNG) == pytest.approx(2**3 + 1 - 2)
 
 
 @pytest.mark.parametrize("rank", [3, 8])
@@ -96,15 +92,15 @@ def test_clip_score_is_the_mean_cosine_of_the_pairs():
 
 def test_retrieval_is_among_100_captions_of_other_pictures():
     captions = Captions.choose([[f"{n} {k}" for k in range(5)] + ["A bird"] for n in range(500)], Eval())
-    rivals, texts = captions.rivals(0), np.array(captions.texts)
-    assert all(len({*texts[row], texts[own]}) == 100 for own, row in enumerate(rivals))
-    assert (captions.owners[rivals] != captions.owners[:, None]).all()
+    distractors, texts = captions.distractors(0), np.array(captions.texts)
+    assert all(len({*texts[row], texts[own]}) == 100 for own, row in enumerate(distractors))
+    assert (captions.owners[distractors] != captions.owners[:, None]).all()
     sentences = rows(3000, 16, 0) - rows(3000, 16, 0).mean(0)
-    assert metrics.r_precision(sentences, sentences * torch.rand(3000, 1), rivals) == 1
-    assert metrics.r_precision(sentences.roll(1, 0), sentences, rivals) == pytest.approx(0.01, abs=0.006)
-    assert metrics.r_precision(0 * sentences, sentences, rivals) == 0
+    assert metrics.r_precision(sentences, sentences * torch.rand(3000, 1), distractors) == 1
+    assert metrics.r_precision(sentences.roll(1, 0), sentences, distractors) == pytest.approx(0.01, abs=0.006)
+    assert metrics.r_precision(0 * sentences, sentences, distractors) == 0
     with pytest.raises(TigerError, match="have only 98"):
-        Captions.choose([[str(n)] for n in range(99)], Eval()).rivals(0)
+        Captions.choose([[str(n)] for n in range(99)], Eval()).distractors(0)
 
 
 def test_the_galip_protocol_takes_one_caption_of_each_picture_in_each_pass():
@@ -115,6 +111,6 @@ def test_the_galip_protocol_takes_one_caption_of_each_picture_in_each_pass():
 
 @pytest.mark.parametrize("size", [64, 256, 512])
 def test_the_resize_is_clean_fids(size):
-    picture = CHANCE.integers(0, 2, (size, size, 3), np.uint8) * 255
+    picture = RNG.integers(0, 2, (size, size, 3), np.uint8) * 255
     found = resize(torch.from_numpy(picture).permute(2, 0, 1)[None], 299)[0].permute(1, 2, 0).numpy()
     assert abs(found - make_resizer("PIL", False, "bicubic", (299, 299))(picture)).max() < 0.02

@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter, ImageOps
 from tests.making import encoded, evaluate, picture, picture_folder, put, refusal, tiger, wait_until
 from tiger_gan import Tiger
 from tiger_gan.pipeline.data.sources import open_source
-from tiger_gan.pipeline.evaluate import scorer, worker
+from tiger_gan.pipeline.evaluate import reading, scorer, worker
 from tiger_gan.pipeline.evaluate.pool import Pool, working
 from tiger_gan.pipeline.pretrained import load_network
 from tiger_gan.pipeline.recipes import load_config
@@ -98,7 +98,7 @@ def test_the_reference_is_embedded_once_and_found_again_by_its_content(trained, 
         [],
         {f"{n}.bmp": encoded(picture(n), "BMP") for n in range(4)} | {f"{n}.txt": "a" for n in range(4)},
     )
-    monkeypatch.setattr(worker, "square", lambda *a, real=worker.square: decoded.append(1) or real(*a))
+    monkeypatch.setattr(reading, "square", lambda *a, real=reading.square: decoded.append(1) or real(*a))
     first = evaluate(trained, "--data", put(tmp_path / "a", files))
     assert (evaluate(trained, "--data", put(tmp_path / "copy", files)), len(decoded)) == (first, 4)
     for file in (tmp_path / "cache/features").iterdir():
@@ -145,7 +145,7 @@ def test_another_models_pictures_are_scored_with_their_prompts(pictures, tmp_pat
     (tmp_path / "0/3.png").unlink()
     command = ("eval", tmp_path / "0", "--config", "tiny", "--data", pictures)
     assert "named by their prompts' numbers" in refusal(*command, "--prompts", prompts)
-    assert "needs each picture's prompt" in refusal(*command, "--metrics", "clip_score")
+    assert "needs each image's prompt" in refusal(*command, "--metrics", "clip_score")
 
 
 def test_r_precision_refuses_the_clip_that_trained(trained, pictures, tmp_path):
