@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 
 import pytest
 
@@ -12,7 +13,7 @@ from tiger_gan.pipeline.recipes import load_config
 
 # Its nodes only claim to have a GPU. The metric's file is gone before a worker could import it.
 REPLACED = """
-import os, sys, threading
+import os, time, types
 import ray
 from ray.cluster_utils import Cluster
 from tiger_gan.pipeline.evaluate import pool
@@ -28,7 +29,7 @@ class Worker:
     def where(self):
         return self.facts
 
-pool.Worker, pool.POLL_SECONDS, cluster = Worker, 0.1, Cluster()
+pool.Worker, cluster = Worker, Cluster()
 options = {"num_cpus": 0, "node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
 try:
     cluster.add_node(include_dashboard=False, **options)
@@ -42,9 +43,10 @@ try:
         assert list(workers.each("where", [()])) == [(first.node_id, "edge_strength", None)]
         cluster.remove_node(first, allow_graceful=True)
         later = []
-        (adding := threading.Timer(1, lambda: later.append(cluster.add_node(num_gpus=1, **options)))).start()
+        pool.time = types.SimpleNamespace(  # the new node comes only once the pool waits for one
+            monotonic=time.monotonic, sleep=lambda _: later.append(cluster.add_node(num_gpus=1, **options))
+        )
         found = list(workers.each("where", [()] * 2))
-        adding.join()
         assert found == [(later[0].node_id, "edge_strength", known)] * 2
 finally:
     ray.shutdown()
@@ -56,7 +58,8 @@ def test_scoring_goes_on_when_the_gpu_nodes_are_replaced_and_takes_a_users_metri
     put(tmp_path, {"mine.py": (ROOT / "tests/examples/metric.py").read_text()})
     environment = {**os.environ, **private_environment(), "HOME": private_home(tmp_path)}
     environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would refuse more GPUs than it names
-    run_process(sys.executable, "-c", REPLACED, cwd=tmp_path, env=environment, timeout=180)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # a socket's path has at most 107 bytes
+        run_process(sys.executable, "-c", REPLACED, cwd=tmp_path, env=environment | {"RAY_TMPDIR": short}, timeout=120)
 
 
 def test_a_replacement_with_other_weights_or_another_precision_is_refused():

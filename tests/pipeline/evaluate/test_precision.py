@@ -14,6 +14,14 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(extractors, "precision_on", lambda _, settings: precision_on(torch.device("cuda"), settings))
 
 
+@pytest.fixture
+def tf32_allowed():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = before
+
+
 def test_a_cpu_scores_in_fp32_under_the_protocol_that_released_runs_stored(trained, pictures):
     protocol = evaluate(trained, "--data", pictures, "--samples", 4, "--eval.precision", "fp16")["protocol"]
     assert set(protocol) == {
@@ -66,8 +74,7 @@ class Tf32Seen(TorchDispatchMode):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("traced", [False, True])
-def test_fp32_is_never_tf32_and_a_trainers_flags_stay(traced, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_fp32_is_never_tf32_and_a_trainers_flags_stay(traced, tf32_allowed):
     images, weight = torch.rand(2, 3, 4, 4), torch.rand(5, 3)
     convolution = torch.nn.Conv2d(3, 5, 4)
     convolution = torch.jit.trace(convolution, images) if traced else convolution
@@ -82,8 +89,7 @@ def test_fp32_is_never_tf32_and_a_trainers_flags_stay(traced, monkeypatch):
     assert seen.allowed == [False, False, True, True]
 
 
-def test_formulas_are_computed_without_tf32(trained, pictures, monkeypatch):
+def test_formulas_are_computed_without_tf32(trained, pictures, tf32_allowed, monkeypatch):
     matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
     monkeypatch.setattr(formulas, "recall", lambda _: matmul.fp32_precision == "ieee")
     assert evaluate(trained, "--data", pictures, "--samples", 4, "--metrics", "recall")["scores"] == {"recall": 1}

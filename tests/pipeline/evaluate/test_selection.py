@@ -47,14 +47,14 @@ def test_the_example_metric_is_scored_ranked_and_recorded(trained, pictures, own
     assert edited["scores"] == pytest.approx(result["scores"], rel=1e-4)  # so no cached features of the old code
 
 
-def test_a_stored_models_config_imports_nothing(trained, pictures, own, caplog):
+def test_a_stored_models_config_imports_nothing(trained, pictures, own, capsys):
     run = shutil.copytree(trained, own / "run", ignore=shutil.ignore_patterns("mlflow"))
     record = json.loads((marker := run / "checkpoints/00000006/checkpoint.json").read_text())
     record["config"]["eval"] |= {"metrics": ["clip_score", "mine:sharpness"], "samples": 4}
     marker.write_text(json.dumps(record))
     (run / "config.yaml").write_text(json.dumps(record["config"]))
     assert list(evaluate(run, "--data", pictures)["scores"]) == ["clip_score"]
-    assert "Leaving out mine:sharpness" in caplog.text
+    assert "Leaving out mine:sharpness" in capsys.readouterr().err
     put(
         run, {"run.json": (run / "run.json").read_text().replace("FINISHED", "RUNNING")}
     )  # so that MLflow is left alone
