@@ -12,6 +12,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,6 @@ from PIL import Image
 from safetensors.torch import save
 
 from tests.inception import write_clean
-from tests.making import randomised
 from tiger_gan import Tiger
 from tiger_gan.pipeline.bench.timing import with_random_networks, write_photographs
 from tiger_gan.pipeline.chance import Purpose, generator
@@ -59,7 +59,8 @@ def report(**figures: Any) -> None:
 
 def write_model(config: Config, path: str) -> tuple[Checkpoint, Tiger]:
     text = load_text_encoder(config)
-    weights = randomised(build_generator(config, text.dim)).state_dict()
+    first = build_generator(config, text.dim).state_dict()
+    weights = {name: tensor + 0.01 * torch.randn_like(tensor) for name, tensor in first.items()}  # some start at zero
     towers = {"clip.text": text_identity(text, config)}
     data = save({name: tensor.contiguous() for name, tensor in weights.items()})
     save_parts(path, [("ema", data)], {"step": 0, "config": config.model_dump(mode="json"), "towers": towers}, MARKER)
@@ -96,7 +97,8 @@ def speed(args: argparse.Namespace, flags: list[str], folder: Path) -> None:
     )
     fewer = scorer_of("--eval.metrics=fid", f"--eval.samples={args.compared}", pool=scorer.pool)
     against_clean_fid(fewer, checkpoint, tiger, folder)
-    interim(scorer_of().lighter(), checkpoint, args.scaled_to)
+    (light := scorer_of().lighter()).pool.worker._text = tiger.text  # a run loads it once
+    interim(light, checkpoint, args.scaled_to)
 
 
 def against_clean_fid(scorer: Scorer, checkpoint: Checkpoint, tiger: Tiger, folder: Path) -> None:
@@ -107,12 +109,12 @@ def against_clean_fid(scorer: Scorer, checkpoint: Checkpoint, tiger: Tiger, fold
     (saved := folder / "generated").mkdir()
 
     def save_images() -> None:
-        for first in range(0, len(prompts), batch):
-            numbers = range(first, min(first + batch, len(prompts)))
-            rngs = [generator(settings.seed, Purpose.SCORE_NOISE, number) for number in numbers]
-            images = tiger.draw(prompts[first : first + batch], rngs, settings.truncation).cpu().numpy()
-            for number, image in zip(numbers, images, strict=True):
-                Image.fromarray(image).save(saved / f"{number}.png", compress_level=1)
+        with ThreadPoolExecutor() as threads:
+            for first in range(0, len(prompts), batch):
+                numbers = range(first, min(first + batch, len(prompts)))
+                rngs = [generator(settings.seed, Purpose.SCORE_NOISE, number) for number in numbers]
+                images = tiger.draw(prompts[first : first + batch], rngs, settings.truncation).cpu().numpy()
+                list(threads.map(lambda n, image: Image.fromarray(image).save(saved / f"{n}.png"), numbers, images))
 
     _, saving = timed(save_images)
     options = {"batch_size": batch, "device": tiger.device, "verbose": False}
