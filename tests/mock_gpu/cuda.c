@@ -21,7 +21,7 @@ static struct { char *start, *end; } pins[9999];
 #define GIVES(name, value) int name(int *out) { *out = value; return 0; }
 #include "functions.h"
 
-SUCCEEDS(unknown_function) SUCCEEDS(cudaSetDevice) SUCCEEDS(__cudaPushCallConfiguration)
+SUCCEEDS(unknown_function) SUCCEEDS(cudaSetDevice)
 GIVES(cudaGetDeviceCount, 1) GIVES(cudaGetDevice, 0) GIVES(cuDeviceGet, 0) GIVES(cuCtxGetDevice, 0)
 GIVES(cudaDriverGetVersion, 13000) GIVES(cudaRuntimeGetVersion, 13000) GIVES(cuDriverGetVersion, 13000)
 GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 4) GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessor, 4)

@@ -85,7 +85,7 @@ def test_a_loss_term_whose_gradient_vanishes_is_found_in_bf16(term, monkeypatch)
     config = load_config("tiny", ["--train.precision=bf16", "--train.batch_size=8"])
     (check := StepCheck(config, load_frozen(config), ALONE)).alone(FastPath())
     real = getattr(discriminator, term)
-    monkeypatch.setattr(discriminator, term, lambda *a, **k: real(*a, **k).detach())
+    monkeypatch.setattr(discriminator, term, lambda *a, **k: (x := real(*a, **k)).detach() + 0 * x)
     with pytest.raises(Mismatch, match="the gradient of heads"):
         check.alone(FastPath())
 
