@@ -106,6 +106,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
 
+    add = command(
+        "doctor", commands.doctor, "check that a job would start: alone, under a launcher or on Ray", SETTINGS
+    )
+    add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
+    add("--download", action="store_true", help="fetch every weight that the config needs, scoring's too")
+    add("--data", help="the shards of a `tiger train` job")
+    add("--source", help="the source of a `tiger pretrain` job")
+    add("--eval_source", help="the held-out images that it scores on")
+    add("--run", help="the job's folder, which is left as it is")
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
+
     add = command("finetune", commands.finetune, "shard your own pictures, and train a model further on them", SETTINGS)
     add("model", help=model)
     add("source", help="what `tiger shard` takes, or what it made")
@@ -186,8 +198,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # `deepspeed` adds this flag, and also sets LOCAL_RANK.
+    words = [word for word in (sys.argv[1:] if argv is None else argv) if not word.startswith("--local_rank=")]
     try:
-        args, settings = _parser().parse_known_args(argv)
+        args, settings = _parser().parse_known_args(words)
         if args.work is commands.generate:  # argparse takes no more of a list after a flag
             args.prompts += [word for word in settings if not word.startswith("--")]
             settings = [word for word in settings if word.startswith("--")]

@@ -73,8 +73,19 @@ def finetune(args: Namespace) -> None:
     from . import job
     from .train.starting import tuning_config
 
-    config = tuning_config(args.model, args.settings)
+    config = tuning_config(args.model, ["--train.device=auto", *args.settings])  # wherever the model was trained
     job.pretrain(config, args.source, args.eval_source, args.run, _sharding(args), args.eval_split)
+
+
+def doctor(args: Namespace) -> None:
+    if args.data and args.source:
+        args.parser.error("give --data for `tiger train` or --source for `tiger pretrain`, and not both")
+    config = load_config(args.config, args.settings)
+    from .jobs.doctor import doctor
+    from .jobs.preflight import Inputs
+
+    inputs = Inputs(args.data, args.source, _sharding(args), args.eval_source, args.eval_split)
+    doctor(config, args.run, inputs, args.download)
 
 
 def sweep(args: Namespace) -> None:

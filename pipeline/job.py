@@ -3,28 +3,28 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from . import cluster
 from .config import Config
 from .data import sharding
 from .data.options import Options
-from .data.plan import plan
-from .data.shards import Shards, is_sharded
+from .data.shards import Shards
 from .data.sources.rows import Source
-from .errors import Stopped, TigerError
-from .evaluate.command import held_out
+from .errors import Stopped
+from .jobs.devices import check_gpu
+from .jobs.preflight import Inputs, Preflight, checked_shards, open_shards
 from .overview import score_lines
 from .reporting import showing_notes, showing_progress
 from .run import Run
 from .scores import all_series, in_use
 from .stopping import stopping_on_term
-from .train.backends.zero_config import engine_config
-from .train.launcher import check_world, join_world, launched_rank, launched_size
+from .train.launcher import check_world, join_world, launched_rank
 from .train.retention import set_aside_damaged
-from .train.starting import check_start
+
+if TYPE_CHECKING:
+    from .train.ranks import Ranks
 
 log = logging.getLogger(__name__)
 GRID_PROMPTS = 12
@@ -33,20 +33,16 @@ GRID_PROMPTS = 12
 def train(config: Config, data: str, folder: str) -> None:
     """In this process, as one rank of a launcher, or on Ray with `parallel.workers`."""
     run, rank = Run(folder), launched_rank()
-    shards = _open_shards(data, run)
-    on_ray = rank is None and (config.parallel.workers or 1) > 1
-    if not on_ray:
-        check_world(config)
     if rank:  # rank 0 checks, claims and reports for all; if it refuses, the launcher ends the others
-        _train_here(config, shards, run, ())
+        check_world(config)
+        check_gpu(config, run)
+        _train_here(config, open_shards(data, run), run, ())
         return
-    _check(config, run, shards.origin)
-    _check_shards(config, run, shards)
-    check_names(config)
-    if on_ray:
-        _check_cluster(config)
+    job = Preflight(config, run, Inputs(data), on_ray=rank is None and (config.parallel.workers or 1) > 1)
+    job.check()
+    assert job.shards
     with _claimed(run, config):
-        _train(config, shards, run, config.tracking.prompts, on_ray)
+        _train(config, job.shards, run, config.tracking.prompts, job.on_ray)
     log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
 
 
@@ -54,30 +50,17 @@ def pretrain(
     config: Config, source: str, eval_source: str | None, folder: str, options: Options, eval_split: str | None = None
 ) -> None:
     """Shards, trains and scores on Ray. With nothing to score on and one worker, it trains in this process."""
-    run = Run(folder)
-    shards = work = None
-    if eval_source:
-        config.check_retrieval()
-    if is_sharded(source, options):
-        shards = _open_shards(source, run)
-        _check(config, run, shards.origin)
-        _check_shards(config, run, shards)
-    else:
-        run.check(config)  # before the source is read, which can take a minute
-        work = plan(source, f"{run.root}/shards", replace(options, size=config.model.size))
-        _check(config, run, work.origin)
-    reference = held_out(config, eval_source, eval_split, "--eval_split") if eval_source else None
+    run, on_ray = Run(folder), bool(eval_source) or (config.parallel.workers or 1) > 1
+    job = Preflight(config, run, Inputs(None, source, options, eval_source, eval_split), on_ray)
+    job.check()
+    shards, reference = job.shards, job.reference
     captioned = (row.captions[0] for row in (reference.rows() if reference else ()) if row.captions)
     prompts = config.tracking.prompts or list(islice(captioned, GRID_PROMPTS))
-    check_names(config)
-    if on_ray := bool(reference) or (config.parallel.workers or 1) > 1:
-        _check_cluster(config)
     with _claimed(run, config), ExitStack() as stack:
         scoring = stack.enter_context(_scoring(config, reference, run)) if reference else nullcontext
-        if work:
-            sharding.shard(work, retry=False)
-            shards = _open_shards(work.out, run)
-            _check_shards(config, run, shards)
+        if job.sharding:
+            sharding.shard(job.sharding, retry=False)
+            shards = checked_shards(config, run, job.sharding.out)
         assert shards
         with scoring():
             _train(config, shards, run, prompts, on_ray)
@@ -98,46 +81,6 @@ def _scoring(config: Config, reference: Source, run: Run) -> Iterator[Callable[[
         scorer = Scorer(config, reference, pool, run.cache)
         scorer.protocol  # noqa: B018
         yield partial(watching, scorer, run, config.train.steps)
-
-
-def _open_shards(data: str, run: Run) -> Shards:
-    """A run keeps to the samples that it began with, though more of a list's links may have been fetched since."""
-    latest = run.latest()
-    return Shards(data, as_of=latest.record["data"]["fingerprint"] if latest else None)
-
-
-def _check(config: Config, run: Run, origin: str) -> None:
-    cluster.check_lasting(run.root)
-    config.train.check_world_size(size := config.parallel.workers or launched_size())
-    if config.parallel.backend == "deepspeed":
-        engine_config(config, size)
-    run.check(config, origin=origin)
-    if config.train.start_from and run.latest_step() is None:
-        check_start(config)
-
-
-def _check_shards(config: Config, run: Run, shards: Shards) -> None:
-    if shards.picture_size < config.model.size:
-        raise TigerError(
-            f"{shards.root} holds pictures of {shards.picture_size} px, too small to teach {config.model.size} px. "
-            f"Shard again with --size {config.model.size}, or lower model.size."
-        )
-    shards.check_files()
-    run.check(config, fingerprint=shards.fingerprint)
-
-
-def check_names(config: Config) -> None:
-    from .pretrained import check_name
-
-    for tower in config.used_towers.values():
-        check_name(tower.name)
-
-
-def _check_cluster(config: Config) -> None:
-    cluster.connect()
-    from .train.on_ray import place
-
-    place(config)
 
 
 @contextmanager
@@ -174,8 +117,14 @@ def _train_here(config: Config, shards: Shards, run: Run, prompts: Sequence[str]
 
 
 def _train_on_ray(config: Config, shards: Shards, run: Run, prompts: Sequence[str]) -> None:
-    from .train import loop
     from .train.on_ray import train_on_ray
 
     with stopping_on_term():
-        train_on_ray(partial(loop.train, config, shards, run, prompts), config, run)
+        train_on_ray(partial(_ray_worker, config, shards, run, prompts), config, run)
+
+
+def _ray_worker(config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: "Ranks") -> None:
+    from .train import loop
+
+    check_gpu(config, run)  # Ray also counts GPUs that torch cannot use, and a node may be new since the job began
+    loop.train(config, shards, run, prompts, ranks)

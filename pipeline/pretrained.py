@@ -113,8 +113,9 @@ def load_network(name: str) -> Any:
             network = timm.create_model(name, pretrained=True, num_classes=0)
     except (OSError, RuntimeError) as error:
         raise TigerError(
-            f"The weights of {name} cannot be had: {error}\n"
-            "Run once on a machine that reaches huggingface.co, and point HF_HOME at a copy of its cache."
+            f"The weights of {name} could not be downloaded: {error}\n"
+            "Run `tiger doctor --download` with this config on a machine that reaches huggingface.co, "
+            "and point HF_HOME at a copy of its cache."
         ) from None
     if tag == "random":
         _randomise(network)

@@ -14,7 +14,8 @@ from .data.plan import plan
 from .data.sharding import shard
 from .data.shards import is_sharded
 from .errors import TigerError
-from .evaluate.command import held_out
+from .jobs.preflight import Inputs, Preflight
+from .jobs.weights import weight_sources
 from .recipes import Table, load_config, read_table
 from .run import FORMAT, SWEEP_MARKER, Run
 from .scores import RANKING, Series, all_series, in_use
@@ -34,11 +35,8 @@ def sweep(args: Namespace, options: Options) -> None:
     # Every row's mistakes come now, and not days later.
     rows = {name: work.with_towers([name]) for name in names} if table.towers else table.rows
     configs = [work.config(name, rows[name]) for name in names]
-    for name, config in zip(names, configs, strict=True):
-        job.check_names(config)
-        config.check_retrieval()
-        Run(f"{out}/{name}").check(config)
-    held_out(configs[0], args.eval_source, args.eval_split, "--eval_split")
+    inputs = Inputs(eval_source=args.eval_source, eval_split=args.eval_split)
+    _check([Preflight(c, Run(f"{out}/{name}"), inputs, on_ray=True) for name, c in zip(names, configs, strict=True)])
     work.begin(replace(options, size=max(config.model.size for config in configs)))
     if table.towers:
         work.search(names)
@@ -49,6 +47,20 @@ def sweep(args: Namespace, options: Options) -> None:
     print(report)
     if failed := [name for name, outcome in work.outcomes.items() if isinstance(outcome, str)]:
         raise TigerError(f"These rows failed: {', '.join(failed)}. The same command tries only them again.")
+
+
+def _check(rows: list[Preflight]) -> None:
+    """The nodes load each set of weights once, for the rows that have not begun."""
+    for row in rows:
+        row.check_settings()
+        row.check_run()
+        row.check_names()
+    rows[0].check_eval_source()
+    for row in rows:
+        row.check_devices()
+    new = {weight_sources(row.config, scoring=True): row for row in rows if row.run.latest_step() is None}
+    for row in new.values():
+        row.check_nodes(scoring=True)
 
 
 @dataclass

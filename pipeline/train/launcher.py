@@ -8,6 +8,8 @@ from ..config import Config
 from ..errors import TigerError
 
 if TYPE_CHECKING:
+    import torch
+
     from .ranks import Ranks
 
 
@@ -43,22 +45,36 @@ def check_world(config: Config) -> None:
         )
 
 
+def _local_size() -> int:
+    return _count("LOCAL_WORLD_SIZE", "LOCAL_SIZE")
+
+
+def launched_device(config: Config) -> "torch.device":
+    """The device of this process, as one of a launcher's ranks."""
+    import torch
+
+    # Under a driver that is too old, torch counts GPUs that it cannot use.
+    if config.train.device == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if (gpus := torch.cuda.device_count()) < _local_size():
+        raise TigerError(f"{_local_size()} ranks were started on a node with {gpus} GPUs. Start one for each GPU.")
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+
+
 def join_world(config: Config) -> "Ranks":
     """One process alone is a world of one."""
     import torch
 
     from .ranks import Ranks, best_device
 
+    if config.train.device == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"  # or DeepSpeed would move the networks to a GPU that it finds
     if (rank := launched_rank()) is None:
-        ranks = Ranks(best_device())
+        ranks = Ranks(torch.device("cpu") if config.train.device == "cpu" else best_device())
         if config.parallel.backend != "ddp":  # the others need a process group even so
             os.environ.update(cluster.loopback_collectives())
             ranks.join(config.parallel.timeout, torch.distributed.HashStore())
         return ranks
-    local_rank, local_size = int(os.environ["LOCAL_RANK"]), _count("LOCAL_WORLD_SIZE", "LOCAL_SIZE")
-    if 0 < (gpus := torch.cuda.device_count()) < local_size:
-        raise TigerError(f"{local_size} ranks were started on a node with {gpus} GPUs. Start one for each GPU.")
-    device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
-    ranks = Ranks(device, rank, launched_size(), local_rank, local_size)
+    ranks = Ranks(launched_device(config), rank, launched_size(), int(os.environ["LOCAL_RANK"]), _local_size())
     ranks.join(config.parallel.timeout)
     return ranks

@@ -1,0 +1,158 @@
+"""The checks that come before a job writes anything. A job stops at the first failure; `tiger doctor` lists all."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from .. import cluster, storage
+from ..config import Config
+from ..data.options import Options
+from ..data.plan import Plan, plan
+from ..data.shards import Shards, is_sharded
+from ..data.sources.rows import Source
+from ..errors import TigerError
+from ..evaluate.command import held_out
+from ..run import Run
+from ..train.backends.zero_config import engine_config
+from ..train.launcher import check_world, launched_rank, launched_size
+from ..train.starting import check_start
+from . import devices, weights
+from .nodes import on_nodes, ray_nodes
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A job's data: shards as `data`, or a `source` that may need sharding, and images to score on."""
+
+    data: str | None = None
+    source: str | None = None
+    options: Options = field(default_factory=Options)
+    eval_source: str | None = None
+    eval_split: str | None = None
+
+
+class Preflight:
+    """Each check returns a line on what it found, and keeps what the job needs of that."""
+
+    def __init__(self, config: Config, run: Run, inputs: Inputs, on_ray: bool) -> None:
+        self.config, self.run, self.inputs, self.on_ray = config, run, inputs, on_ray
+        self.shards: Shards | None = None
+        self.sharding: Plan | None = None  # what is still to be sharded
+        self.reference: Source | None = None
+        self.workers, self.gpu = launched_size(), False
+        self.connected = False  # to Ray
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Those that need neither torch nor Ray come first, so that a mistake is reported at once."""
+        checks = {"settings": self.check_settings, "run": self.check_run}
+        if self.inputs.data or self.inputs.source:
+            checks["source"] = self.check_source
+        if self.inputs.eval_source:
+            checks["eval source"] = self.check_eval_source
+        return checks | {"tower names": self.check_names, "devices": self.check_devices}
+
+    def check(self) -> None:
+        for check in self.checks().values():
+            check()
+        if self.sharding:  # otherwise training comes next, and is as quick to find the same faults
+            self.check_nodes()
+
+    def check_settings(self) -> str:
+        config, train = self.config, self.config.train
+        if not self.on_ray and (launched_rank() is not None or not self.inputs.source):
+            check_world(config)
+        train.check_world_size(size := config.parallel.workers or launched_size())
+        if config.parallel.backend == "deepspeed":
+            engine_config(config, size)
+        if self.inputs.eval_source:
+            config.check_retrieval()
+        return f"{train.steps:,} steps of {train.batch_size} at {config.model.size} px, with {config.parallel.backend}"
+
+    def check_run(self) -> str:
+        cluster.check_lasting(self.run.root)
+        self.run.check(self.config)
+        if (step := self.run.latest_step()) is not None:
+            return f"resumes from step {step:,}"
+        return f"starts from {check_start(self.config).path}" if self.config.train.start_from else "a new run"
+
+    def check_source(self) -> str:
+        path, options = self.inputs.data or self.inputs.source, self.inputs.options
+        assert path
+        if not self.inputs.data and not is_sharded(path, options):
+            work = plan(path, f"{self.run.root}/shards", replace(options, size=self.config.model.size))
+            self.run.check(self.config, origin=work.origin)
+            if not storage.is_file(f"{work.out}/manifest.json"):
+                self.sharding = work
+                return f"{work.source.layout}, to be made into {len(work.digests):,} shard(s)"
+            path = work.out
+        self.shards = checked_shards(self.config, self.run, path)
+        return f"{self.shards.samples:,} samples in {self.shards.root}"
+
+    def check_eval_source(self) -> str:
+        assert self.inputs.eval_source
+        self.reference = found = held_out(self.config, self.inputs.eval_source, self.inputs.eval_split, "--eval_split")
+        return found.layout + (f", split {found.split}" if found.split else "")
+
+    def check_names(self) -> str:
+        from ..pretrained import check_name
+
+        for name in (names := sorted(weights.tower_names(self.config))):
+            check_name(name)
+        return ", ".join(names)
+
+    def check_devices(self) -> str:
+        import torch
+
+        if self.on_ray:
+            cluster.connect()
+            self.connected = True
+            from ..train.on_ray import place
+
+            placement = place(self.config)
+            self.workers, self.gpu = placement.workers, placement.gpu
+            if not self.gpu and devices.needs_gpu(self.config, self.run):
+                cause = "Start Ray with --num-gpus." if torch.cuda.is_available() else devices.why_no_gpu()
+                raise devices.cpu_refusal(self.config, self.run, f"no node of the Ray cluster has one. {cause}")
+        else:
+            devices.check_gpu(self.config, self.run)
+            self.gpu = self.config.train.device != "cpu" and torch.cuda.is_available()
+        return f"{self.workers} {'GPU' if self.gpu else 'CPU'} worker(s){', on Ray' if self.on_ray else ''}"
+
+    def check_nodes(self, scoring: bool = False) -> None:
+        """Has each node that may train use its GPU and load the towers, and with `scoring` the scoring networks."""
+        if not self.gpu and not weights.weight_sources(self.config, scoring):
+            return
+        check = partial(_check_node, self.config, self.run, scoring)
+        if self.on_ray:
+            on_nodes((node, check) for node in ray_nodes() if node.slots(self.gpu))
+        else:
+            check()
+
+
+def _check_node(config: Config, run: Run, scoring: bool) -> None:
+    devices.check_gpu(config, run)
+    try:
+        weights.load_towers(config, run)
+        for role in weights.scoring_roles(config) if scoring else ():
+            weights.load_scoring_network(config, role)
+    except (TigerError, OSError) as error:
+        raise TigerError(f"On {socket.gethostname()}: {error}") from None
+
+
+def open_shards(path: str, run: Run) -> Shards:
+    """A run keeps to the samples that it began with, though more of a list's links may have been fetched since."""
+    latest = run.latest()
+    return Shards(path, as_of=latest.record["data"]["fingerprint"] if latest else None)
+
+
+def checked_shards(config: Config, run: Run, path: str) -> Shards:
+    shards = open_shards(path, run)
+    run.check(config, origin=shards.origin, fingerprint=shards.fingerprint)
+    if shards.picture_size < config.model.size:
+        raise TigerError(
+            f"{shards.root} holds images of {shards.picture_size} px, too small to teach {config.model.size} px. "
+            f"Shard again with --size {config.model.size}, or lower model.size."
+        )
+    shards.check_files()
+    return shards

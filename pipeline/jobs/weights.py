@@ -1,0 +1,51 @@
+"""Loads a job's pretrained networks as the job will, to find missing weights early."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+from ..config import METRICS, Config
+from ..run import Run
+
+
+def tower_names(config: Config) -> set[str]:
+    """The names include the CLIP that only encodes the captions."""
+    return {tower.name for tower in config.used_towers.values()} | (set() if config.text else {config.text_name})
+
+
+def scoring_roles(config: Config) -> list[str]:
+    return list(dict.fromkeys(METRICS[metric] for metric in config.eval.metrics))
+
+
+def weight_sources(config: Config, scoring: bool) -> frozenset[str]:
+    """What names the weights that come from files. Random ones cannot be missing."""
+    names = tower_names(config) | ({repr(config.text)} if config.text else set())
+    for role in scoring_roles(config) if scoring else ():
+        inception = f"inception {config.eval.protocol} {config.eval.inception}"
+        names.add(inception if role == "inception" else getattr(config.eval, role).name)
+    return frozenset(name for name in names if not name.endswith(".random"))
+
+
+def load_towers(config: Config, run: Run) -> str:
+    """Loads the towers and the text encoder, holds them to the run's checkpoint, and returns names and digests."""
+    from ..train.loop import _frozen_and_state
+
+    frozen, _ = _frozen_and_state(config, run.latest())
+    return ", ".join(f"{role} {known['name']} ({known['sha256'][:8]})" for role, known in frozen.identities.items())
+
+
+def load_scoring_network(config: Config, role: str) -> str:
+    import torch
+
+    from ..evaluate.judges import load_judge
+
+    known = load_judge(role, config.eval, torch.device("cpu")).identity
+    return f"{known['name']} ({known['sha256'][:8]})"
+
+
+@contextmanager
+def cache_only() -> Iterator[None]:
+    """Downloads fail in this block. The hub's client has read its variable already, when it was imported."""
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        yield
