@@ -14,6 +14,7 @@ from .data.plan import plan
 from .data.sharding import shard
 from .data.shards import is_sharded
 from .errors import TigerError
+from .jobs.devices import steps_left
 from .jobs.preflight import Inputs, Preflight
 from .jobs.weights import weight_sources
 from .recipes import Table, load_config, read_table
@@ -57,7 +58,8 @@ def _check(rows: list[Preflight]) -> None:
         row.check_names()
     rows[0].check_eval_source()
     for row in rows:
-        row.check_devices()
+        if steps_left(row.config, row.run):  # a finished sweep reports without a cluster
+            row.check_devices()
     new = {weight_sources(row.config, scoring=True): row for row in rows if row.run.latest_step() is None}
     for row in new.values():
         row.check_nodes(scoring=True)

@@ -50,7 +50,8 @@ def why_no_gpu() -> str:
             f"The NVIDIA driver is {driver}, and this torch's CUDA {cuda} needs {least} or newer. "
             "Upgrade the driver, or install a torch that was built for an older CUDA."
         )
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1") or (visible and driver):  # launchers set it even where there is no driver
         return f"CUDA_VISIBLE_DEVICES is {visible!r}, which shows torch no GPU. Correct or unset it."
     return (
         f"No GPU is visible. Check that `nvidia-smi` lists one, with driver {least} or newer for CUDA {cuda}, "

@@ -59,16 +59,15 @@ def test_a_ray_worker_whose_torch_has_no_gpu_refuses(tmp_path):
         (None, "580.65.06", "0", "is a CPU build"),
         ("13.0", "570.86.15", "0", "driver is 570.86.15, and this torch's CUDA 13.0 needs 580"),
         ("12.8", "570.86.15", "", "CUDA_VISIBLE_DEVICES is ''"),
-        ("13.0", None, None, "No GPU is visible"),
+        ("13.0", "580.65.06", "9", "CUDA_VISIBLE_DEVICES is '9'"),
+        ("13.0", None, "0,1", "No GPU is visible"),
     ],
 )
 def test_the_likely_cause_is_named(tmp_path, monkeypatch, cuda, driver, visible, cause):
     if driver:
         (put(tmp_path, {"nvidia-smi": f"#!/bin/sh\necho {driver}; echo {driver}"}) / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    if visible is None:
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     assert cause in why_no_gpu()
 
