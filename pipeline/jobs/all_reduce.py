@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -68,7 +69,8 @@ def _measure(ranks: Ranks, device: torch.device) -> str:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if backend == "nccl":
         torch.cuda.set_device(device)
-    group, values = dist.new_group(backend=backend), torch.ones(BYTES[device.type] // 4, device=device)
+    group: Any = dist.new_group(backend=backend)
+    values = torch.ones(BYTES[device.type] // 4, device=device)
     dist.all_reduce(values, group=group)  # the first makes the connections
     if not (values == ranks.size).all() and ranks.size > 1:
         raise TigerError(f"A sum over {ranks.size} ranks came out wrong.")

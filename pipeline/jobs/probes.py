@@ -123,9 +123,9 @@ def reference(settings: Eval, source: Source) -> str:
     excerpt = Excerpt(source, Options(min_size=1), needs_captions=not settings.prompts)
     if settings.statistics:
         storage.read(settings.statistics, 0, 1)
-    prompts = [(prompt,) for prompt in read_prompts(settings.prompts)] if settings.prompts else None
+    groups: list[tuple[str, ...]] = [(prompt,) for prompt in read_prompts(settings.prompts)] if settings.prompts else []
     if "r_precision" in settings.metrics:
-        groups = prompts or [row.captions for row in islice(source.rows(), SAMPLE_ROWS) if row.captions]
+        groups = groups or [row.captions for row in islice(source.rows(), SAMPLE_ROWS) if row.captions]
         Captions.choose(groups, settings).rivals(settings.seed)
     return f"read the first {excerpt.samples} held-out images"
 

@@ -73,6 +73,13 @@ def test_every_failure_is_listed_with_no_password(tmp_path, monkeypatch, capsys)
     assert "secret" not in report
 
 
+def test_too_few_held_out_captions_for_r_precision_fail(shards, pictures, line):
+    scoring = ("--eval.metrics", "r_precision", "--eval.retrieval.name", "deep-toy-clip.random")
+    refusal("doctor", *SHORT, "--data", shards, "--eval_source", pictures, *scoring)
+    assert line("scoring").startswith("FAIL")
+    assert "Score more samples" in line("scoring")
+
+
 def test_a_missing_compiler_is_a_warning(monkeypatch, line):
     monkeypatch.setenv("CC", "no-such-compiler")
     tiger("doctor", *SHORT)
