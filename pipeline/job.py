@@ -1,8 +1,8 @@
 """The two training jobs. Each checks all that it can before it writes or starts anything."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ from .jobs.preflight import Inputs, Preflight, checked_shards, open_shards
 from .overview import score_lines
 from .reporting import showing_notes, showing_progress
 from .run import Run
-from .scores import all_series, in_use
+from .scores import all_series
 from .stopping import stopping_on_term
 from .train.launcher import check_world, join_world, launched_rank
 from .train.retention import set_aside_damaged
@@ -57,20 +57,20 @@ def pretrain(
     captioned = (row.captions[0] for row in (reference.rows() if reference else ()) if row.captions)
     prompts = config.tracking.prompts or list(islice(captioned, GRID_PROMPTS))
     with _claimed(run, config), ExitStack() as stack:
-        scoring = stack.enter_context(_scoring(config, reference, run)) if reference else nullcontext
+        if reference:
+            stack.enter_context(_scoring(config, reference, run))
         if job.sharding:
             sharding.shard(job.sharding, retry=False)
             shards = checked_shards(config, run, job.sharding.out)
         assert shards
-        with scoring():
-            _train(config, shards, run, prompts, on_ray)
-    if series := in_use(all_series(run)):
+        _train(config, shards, run, prompts, on_ray)
+    for series in all_series(run):
         log.info("%s", "\n".join(score_lines(series)))
     log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
 
 
 @contextmanager
-def _scoring(config: Config, reference: Source, run: Run) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+def _scoring(config: Config, reference: Source, run: Run) -> Iterator[None]:
     """Raises now what would otherwise be raised after training has begun."""
     from .evaluate.pool import working
     from .evaluate.scorer import Scorer
@@ -79,8 +79,9 @@ def _scoring(config: Config, reference: Source, run: Run) -> Iterator[Callable[[
     log.info("Loading the scoring networks and the reference pictures.")
     with working(config, on_ray=True) as pool:
         scorer = Scorer(config, reference, pool, run.cache)
-        scorer.protocol  # noqa: B018
-        yield partial(watching, scorer, run, config.train.steps)
+        scorer.check()
+        with watching(scorer, run, config.train.steps):  # it reads the reference beside sharding and training
+            yield
 
 
 @contextmanager

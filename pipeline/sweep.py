@@ -19,7 +19,7 @@ from .jobs.preflight import Inputs, Preflight
 from .jobs.weights import weight_sources
 from .recipes import Table, load_config, read_table
 from .run import FORMAT, SWEEP_MARKER, Run
-from .scores import RANKING, Series, all_series, in_use
+from .scores import Series, reported
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class Sweep:
                 log.info("Row %s", name)
                 job.pretrain(config, self.shards, self.args.eval_source, run.root, Options(), self.args.eval_split)
                 storage.write(done, asked.encode())
-            self.outcomes[name] = in_use(all_series(run)) or "it has no score"
+            self.outcomes[name] = reported(run) or "it has no score"
         except TigerError as error:
             log.warning("Row %s has failed: %s", name, error)
             self.outcomes[name] = " ".join(str(error).split())
@@ -122,7 +122,7 @@ class Sweep:
                 name = "+".join([*self.chosen, tower])
                 self.run(name, self.config(name, self.with_towers([*self.chosen, tower])))
                 if isinstance(series := self.outcomes[name], Series):
-                    scores[tower] = RANKING[series.metric] * series.value(series.best)
+                    scores[tower] = series.loss(series.best)
             if not scores or min(scores.values()) >= best:
                 return
             self.chosen.append(min(scores, key=scores.__getitem__))

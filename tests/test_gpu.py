@@ -58,7 +58,7 @@ def with_a_group(rank, size, folder, flags):
     ranks.leave()
 
 
-@pytest.mark.parametrize(("backend", "size"), [*((name, 1) for name in BACKENDS), ("ddp", 2)])
+@pytest.mark.parametrize(("backend", "size"), [*((name, 1) for name in BACKENDS), ("ddp", 2), ("zero3", 2)])
 def test_steps_under_a_backend_follow_the_cpu(backend, size, tmp_path, monkeypatch):
     for name, value in cluster.loopback_collectives().items():
         monkeypatch.setenv(name, value)

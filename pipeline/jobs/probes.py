@@ -126,7 +126,7 @@ def reference(settings: Eval, source: Source) -> str:
     groups: list[tuple[str, ...]] = [(prompt,) for prompt in read_prompts(settings.prompts)] if settings.prompts else []
     if "r_precision" in settings.metrics:
         groups = groups or [row.captions for row in islice(source.rows(), SAMPLE_ROWS) if row.captions]
-        Captions.choose(groups, settings).rivals(settings.seed)
+        Captions.choose(groups, settings).distractors(settings.seed)
     return f"read the first {excerpt.samples} held-out images"
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
-from ..config import METRICS, Config
+from ..config import Config
+from ..metrics import METRICS
 from ..run import Run
 
 
@@ -15,7 +16,7 @@ def tower_names(config: Config) -> set[str]:
 
 
 def scoring_roles(config: Config) -> list[str]:
-    return list(dict.fromkeys(METRICS[metric] for metric in config.eval.metrics))
+    return list(dict.fromkeys(str(METRICS[name].network) for name in config.eval.metrics if name in METRICS))
 
 
 def weight_sources(config: Config, scoring: bool) -> frozenset[str]:
@@ -38,9 +39,9 @@ def load_towers(config: Config, run: Run) -> str:
 def load_scoring_network(config: Config, role: str) -> str:
     import torch
 
-    from ..evaluate.judges import load_judge
+    from ..evaluate.extractors import load_extractor
 
-    known = load_judge(role, config.eval, torch.device("cpu")).identity
+    known = load_extractor(role, config.eval, torch.device("cpu")).identity
     return f"{known['name']} ({known['sha256'][:8]})"
 
 

@@ -24,7 +24,8 @@ AT_MOST = {
 def tuning_config(model: str, flags: list[str]) -> Config:
     """The model's own config, without what belonged to its data and its cluster."""
     config, new = find_checkpoint(model).config, Config()
-    evaluation = config.eval.model_copy(update={"statistics": None, "prompts": None, "workers": None, "gpus": 0})
+    theirs = config.eval.without_plugins()  # the model may be someone else's
+    evaluation = theirs.model_copy(update={"statistics": None, "prompts": None, "workers": None, "gpus": 0})
     config = config.model_copy(update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation})
     limits = [f"--{key}={min(config.flat()[key], most)}" for key, most in AT_MOST.items()]
     return with_flags(config, [*limits, f"--train.start_from={model}", *flags])

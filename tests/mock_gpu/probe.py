@@ -1,8 +1,9 @@
-"""Takes steps under each backend on the mock, and prints as JSON what the last one cost the host."""
+"""Takes steps under each backend on two ranks of the mock, and prints as JSON what the last one cost the host."""
 
 import ctypes
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -81,7 +82,7 @@ def take_steps(config, ranks):
         )
     seconds = []
     for step in range(1, 7):
-        batch = made_up_batch(config, config.train.batch_size, frozen.text)
+        batch = made_up_batch(config, config.train.batch_size // ranks.size, frozen.text)
         batch = Batch(*(t.pin_memory() for t in batch._replace(tokens=padded(batch.tokens, 40 + step))))
         before, began = list(map(count, COUNTS)), time.process_time()
         with torch._dynamo.config.patch(error_on_recompile=step > 1):
@@ -114,8 +115,8 @@ def main():
     from deepspeed.runtime.zero import partitioned_param_coordinator
 
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda *_: None
-    _library, ranks = replace_cudnn(), Ranks(torch.device("cuda", 0))
-    ranks.join(TIMEOUT, dist.HashStore())
+    _library, ranks = replace_cudnn(), Ranks(torch.device("cuda", 0), int(os.environ["RANK"]), 2)
+    ranks.join(TIMEOUT, dist.FileStore(os.environ["MOCK_STORE"], 2))
     report = {
         name: take_steps(load_config(args.config, flags + BACKENDS[name]), ranks) for name in args.backends.split(",")
     }
@@ -123,7 +124,9 @@ def main():
     groups = [group for group in dist.distributed_c10d._world.pg_map if dist.get_backend(group) == "nccl"]
     report["timeouts"] = [group._get_backend(ranks.device).options._timeout.total_seconds() for group in groups]
     report |= {name: count(name) for name in ("captured_collectives", "handles_made_in_capture")}
-    print(json.dumps({**report, "cudnn_attention_lengths": sorted(cudnn_attention_lengths)}), flush=True)
+    if not ranks.rank:
+        print(json.dumps({**report, "cudnn_attention_lengths": sorted(cudnn_attention_lengths)}), flush=True)
+    ranks.any()
     os._exit(0)
 
 
@@ -132,4 +135,9 @@ if __name__ == "__main__":
         main()
     with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
-        sys.exit(os.spawnve(os.P_WAIT, sys.executable, command, mock_environment(Path(folder))))
+        environment = {**mock_environment(Path(folder)), "MOCK_STORE": f"{folder}/store"}
+        ranks = [subprocess.Popen(command, env={**environment, "RANK": str(rank)}) for rank in range(2)]
+        status = os.wait()[1]
+        for rank in ranks:
+            rank.kill()
+        sys.exit(bool(status))

@@ -22,10 +22,12 @@ def test_a_table_runs_as_nested_runs_goes_on_past_a_failure_and_resumes(pictures
     monkeypatch.setattr(job, "_train_on_ray", job._train_here)
     monkeypatch.setattr("tiger_gan.pipeline.evaluate.pool.RayPool", local_pool())
     command = ("sweep", table, "--source", pictures, "--eval_source", pictures, "--out", out, "--train.steps", 2)
+    command += ("--eval.interim_samples", 4)
     assert "These rows failed: wrong." in refusal(*command)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[:5]]
     assert rows[0] == ["Row", "Step", "fd_dinov2", "clip_score", "paper's fid"]
-    best = min(json.loads(path.read_text())["scores"]["fd_dinov2"] for path in out.glob("plain/scores/1/0*"))
+    chosen = min(out.glob("plain/scores/1/0*"), key=lambda path: json.loads(path.read_text())["scores"]["fd_dinov2"])
+    best = json.loads((out / "plain/scores/2" / chosen.name).read_text())["scores"]["fd_dinov2"]  # in full
     assert (rows[2][0], rows[2][2], rows[2][4], rows[3][1], rows[4][0]) == (
         "plain",
         f"{best:.4g}",

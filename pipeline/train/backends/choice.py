@@ -18,11 +18,12 @@ def make_learners(
         from .zero_config import engine_config
 
         settings = engine_config(config, ranks.size)
-        stage = settings["zero_optimization"]["stage"]
-        # The penalty's second backward pass crashes under stage 3, so the discriminator stays on stage 2.
-        for_heads = {**settings, "zero_optimization": {**settings["zero_optimization"], "stage": min(stage, 2)}}
-        kind = Zero3 if stage == 3 else Zero
-        return kind(generator, train.lr_g, ranks, settings), Zero(discriminator, train.lr_d, ranks, for_heads)
+        zero = settings["zero_optimization"]
+        # The penalty's second backward pass crashes under stage 3, so the discriminator stays on stage 2. So does a
+        # lone rank, which has nothing to shard and whose weights stage 3 would leave unaligned.
+        unsharded = {**settings, "zero_optimization": {**zero, "stage": min(zero["stage"], 2)}}
+        kind, settings = (Zero3, settings) if zero["stage"] == 3 and ranks.size > 1 else (Zero, unsharded)
+        return kind(generator, train.lr_g, ranks, settings), Zero(discriminator, train.lr_d, ranks, unsharded)
     if parallel.backend == "fsdp":
         from .fsdp import Fsdp, make_mesh
 

@@ -12,6 +12,7 @@ from tiger_gan.pipeline.evaluate import formulas
 from tiger_gan.pipeline.metrics import METRICS
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.scores import Series
+from tiger_gan.pipeline.train.starting import tuning_config
 
 EXAMPLE = (ROOT / "tests/examples/metric.py").read_text()
 
@@ -60,6 +61,7 @@ def test_a_stored_models_config_imports_nothing(trained, pictures, own, capsys):
     )  # so that MLflow is left alone
     tiger("eval", run, "--data", pictures, "--watch")
     Tiger.load(run)
+    assert tuning_config(str(run), []).eval.metrics == ("clip_score",)
     assert "mine" not in sys.modules
     assert list(evaluate(run, "--data", pictures, "--metrics", "mine:sharpness")["scores"]) == ["mine:sharpness"]
 
