@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .generator import SLOPE
-from .losses import gradient_penalty, hinge
+from .objective import Scores, Term, discriminator_terms, weighted_sum
 from .towers import Features
 
 
@@ -114,44 +114,46 @@ class SubDiscriminator(nn.Module):
         ways = [self.assessor(adapted, sentence), *([self.unconditional(adapted)] if self.unconditional else [])]
         return sum(ways[1:], ways[0]), (adapted, ways)
 
-    def judge(
-        self, real: list[Tensor], fake: list[Tensor], sentence: Tensor, wrong: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Equation 2 with the penalty on the real, matched pairs; and each kind of pair's scores."""
+    def pairs(self, real: list[Tensor], fake: list[Tensor], sentence: Tensor, wrong: Tensor) -> Scores:
         # Unlike `autograd.grad`, `vjp` compiles as one graph with the rest.
         score, pull_back, (adapted, reals) = torch.func.vjp(self._scores, real, sentence, has_aux=True)  # type: ignore[misc]
-        by_maps, by_sentence = pull_back(torch.ones_like(score))
+
+        def gradients() -> list[Tensor]:
+            by_maps, by_sentence = pull_back(torch.ones_like(score))
+            return [*by_maps, by_sentence]
+
         _, (_, fakes) = self._scores(fake, sentence)
-        terms = {"real": reals[0], "fake": fakes[0], "mismatched": self.assessor(adapted, wrong)}
-        loss = hinge(**terms) + (penalty := gradient_penalty([*by_maps, by_sentence]))
-        if self.unconditional:
-            loss = loss + hinge(reals[1], fakes[1], fakes[1])
-        return loss, {**terms, "penalty": penalty}
+        unconditional = (reals[1], fakes[1]) if self.unconditional else None
+        return Scores(reals[0], fakes[0], self.assessor(adapted, wrong), gradients, unconditional)
 
 
 class Discriminator(nn.Module):
     """`forward` returns the whole loss, penalty included: a data-parallel wrapper must see one forward and one
     backward, or ZeRO silently gets the gradient wrong."""
 
-    def __init__(self, heads: Mapping[str, SubDiscriminator], bf16: bool = False) -> None:
+    def __init__(
+        self, heads: Mapping[str, SubDiscriminator], bf16: bool = False, terms: Mapping[str, Term] | None = None
+    ) -> None:
         super().__init__()
         self.heads = nn.ModuleDict(heads)
-        self.bf16 = bf16
+        self.bf16, self.terms = bf16, terms or discriminator_terms()
 
     def forward(
-        self, real: Features, fake: Features, sentence: Tensor, wrong: Tensor
+        self, real: Features, fake: Features, sentence: Tensor, wrong: Tensor, skipped: tuple[str, ...] = ()
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Equation 3, and each head's scores and penalty, all for each picture.
+        """Equation 3 without the `skipped` terms, and each head's scores and terms, all for each picture.
 
         The means are the caller's. Compiled here they fuse into one kernel, which crashes Triton 3.6 at small batches.
         """
         loss, report = sentence.new_zeros(()), {}
+        terms = {name: term for name, term in self.terms.items() if name not in skipped}
         with torch.autocast(sentence.device.type, torch.bfloat16, enabled=self.bf16):
             for name, head in self.heads.items():
                 assert isinstance(head, SubDiscriminator)
-                own, terms = head.judge(real[name], fake[name], sentence, wrong)
+                own, values = weighted_sum(terms, scores := head.pairs(real[name], fake[name], sentence, wrong))
+                values = {"real": scores.real, "fake": scores.fake, "mismatched": scores.mismatched, **values}
                 loss = loss + head.weight * own
-                report.update({f"{name}/{term}": value.detach() for term, value in terms.items()})
+                report.update({f"{name}/{term}": value.detach() for term, value in values.items()})
         return loss, report
 
     def score(self, features: Features, sentence: Tensor) -> Tensor:

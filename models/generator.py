@@ -173,7 +173,7 @@ class Generator(nn.Module):
         """Arranges the weights once, where they are now, and not in every call. It cannot be trained afterwards."""
         dtype = torch.bfloat16 if self.bf16 else self.stem.weight.dtype
         with self._autocast():
-            for module in self.requires_grad_(False).modules():
+            for module in self.eval().requires_grad_(False).modules():
                 if isinstance(module, DeepFusion):
                     module.fixed = [
                         tensor.to(dtype, memory_format=torch.channels_last if tensor.ndim == 4 else None)

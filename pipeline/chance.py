@@ -18,6 +18,7 @@ class Purpose(IntEnum):
     SCORE_AGAIN = 7
     SCORE_SUBSETS = 8
     SCORE_RIVALS = 9
+    TORCH = 10
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

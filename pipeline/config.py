@@ -1,6 +1,5 @@
 """Every setting of a run. The defaults are the paper's model, on CC12M."""
 
-import re
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from . import storage
+from . import plugins, storage
 from .errors import TigerError
 from .metrics import METRICS
 
@@ -35,7 +34,10 @@ MAY_CHANGE = (
     "eval.",
     "tracking.",
 )
-PLUGIN = r"\w+(\.\w+)*:\w+(\.\w+)*"  # `module:name`, of an object in the user's own code
+Plugin = Annotated[str, Field(pattern=plugins.PATTERN)]  # `module:name`, of an object in the user's own code
+Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+# What a run logs under names of its own, beside the user's loss terms.
+TAKEN = ("d", "g", "adversarial", "clip_cosine", "infonce", "hinge", "penalty", "real", "fake", "mismatched")
 Path = Annotated[str, AfterValidator(storage.resolve)]  # made absolute, for workers in other folders
 
 
@@ -57,6 +59,7 @@ class Model(Section):
     deep_fusions: PositiveInt = 2
     global_fusion: tuple[Literal["local", "dilated", "mix"], ...] = ("local", "dilated", "mix")
     tanh: bool = False
+    generator: Plugin | None = None  # a subclass of `Generator`
 
     @field_validator("global_fusion")
     @classmethod
@@ -125,6 +128,15 @@ class Heads(Section):
         return kernel
 
 
+class Loss(Section):
+    """One more term of a network's loss, from the user's own module."""
+
+    function: Plugin
+    weight: float = 1.0
+    every: PositiveInt = 1  # steps
+    network: Literal["generator", "discriminator"] = "generator"
+
+
 class Train(Section):
     steps: PositiveInt = 642_688  # 30 epochs of the CC12M mirrors' 10,968,539 samples
     batch_size: PositiveInt = 512
@@ -170,7 +182,7 @@ class Train(Section):
                 f"Use {', '.join(map(str, self.world_sizes))} workers, or change train.batch_size."
             )
 
-    def passes(self, world_size: int) -> int:
+    def grad_accum_steps(self, world_size: int) -> int:
         """The fewest equal micro-batches, of whole groups, that a worker's share fits in."""
         groups = self.groups // world_size
         return min(
@@ -230,14 +242,14 @@ class Eval(Section):
         given = [
             str(name).strip() for name in (metrics if isinstance(metrics, list | tuple) else str(metrics).split(","))
         ]
-        plugins = {name for name in given if re.fullmatch(PLUGIN, name)}
-        names = [name.lower() for name in given if name not in plugins]
+        own = set(filter(plugins.is_plugin, given))
+        names = [name.lower() for name in given if name not in own]
         if (unknown := [name for name in names if name not in METRICS]) or not given:
             raise ValueError(
                 f"there is no metric {''.join(unknown[:1])!r}; choose from {', '.join(METRICS)}, "
                 "or name your own as module:name"
             )
-        return [name for name in METRICS if name in names] + sorted(plugins)
+        return [name for name in METRICS if name in names] + sorted(own)
 
     def without_plugins(self) -> Self:
         """The settings with built-in metrics alone: what can be taken from a model that may be someone else's."""
@@ -262,13 +274,14 @@ class Tracking(Section):
 class Config(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     model: Model = Model()
-    towers: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], Tower | None] = {
+    towers: dict[Name, Tower | None] = {
         "clip": Tower(name="ViT-B-32-quickgelu.openai", layers=(2, 5, 9), adapter="A"),
         "dino": Tower(name="vit_base_patch16_224.dino", layers=(1, 5, 9), adapter="B", weight=0.001),
     }
     text: Text | None = None
     pixels: Pixels | None = None
     heads: Heads = Heads()
+    losses: dict[Name, Loss | None] = {}
     train: Train = Train()
     checkpoint: Checkpoints = Checkpoints()
     parallel: Parallel = Parallel()
@@ -281,6 +294,13 @@ class Config(Section):
         if "pixels" in towers:
             raise ValueError("`pixels` is the name of DF-GAN's head, and cannot be a tower's")
         return dict(sorted(towers.items()))  # the order in a file must not change which head is seeded first
+
+    @field_validator("losses")
+    @classmethod
+    def _own_names(cls, losses: dict[str, Loss | None]) -> dict[str, Loss | None]:
+        if taken := [name for name in losses if name in TAKEN]:
+            raise ValueError(f"`{taken[0]}` is the name of a built-in term or metric, so choose another")
+        return dict(sorted(losses.items()))
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -297,6 +317,10 @@ class Config(Section):
         """Those that see images: for a head, or for the CLIP loss."""
         towers = {name: tower for name, tower in self.towers.items() if tower}
         return {name: t for name, t in towers.items() if t.weight or (name == "clip" and self.train.clip_weight)}
+
+    @property
+    def used_losses(self) -> dict[str, Loss]:
+        return {name: loss for name, loss in self.losses.items() if loss}
 
     @property
     def heads_used(self) -> list[str]:

@@ -5,14 +5,14 @@ import socket
 import sys
 
 from .errors import TigerError
-from .recipes import load_config
+from .recipes import stored_config
 from .run import Run
 from .tracking import Mirror
 
 
 def open_dashboard(runs: list[Run], port: int) -> None:
     """Brings MLflow up to date. If the run's store is not a server, this process then becomes one, on loopback."""
-    *_, mirror = mirrors = [Mirror(run, load_config(run.config_path)) for run in runs]
+    *_, mirror = mirrors = [Mirror(run, stored_config(run.config_path)) for run in runs]
     try:
         *_, info = [mirror.sync() for mirror in mirrors]
     except Exception as error:

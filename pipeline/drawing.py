@@ -106,7 +106,8 @@ class Tiger:
     def from_weights(
         cls, config: Config, weights: dict[str, Tensor], text: Any, device: torch.device, path: FastPath | None = None
     ) -> "Tiger":
-        with torch.device("meta"):
+        # A user's generator may hold tensors that no checkpoint has.
+        with torch.device("cpu" if config.model.generator else "meta"):
             generator = build_generator(config, text.dim, bf16=device.type == "cuda")
         generator.load_state_dict(weights, assign=True)
         path = sampling_path(device) if path is None else path

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 WARM_CALLS = 2  # in which compiling and tuning happen, and Adam makes its state
 _thread = threading.local()
@@ -33,7 +34,7 @@ class _Capture:
     """A function's graphs for inputs of one shape."""
 
     pool: Any
-    inputs: list[Tensor]
+    inputs: list[Any]
     outputs: Any = None
     calls: int = 0
     parts: list[Callable[[], object]] = field(default_factory=list)
@@ -61,10 +62,10 @@ class _Capture:
 
 
 class Replayed:
-    """A function of tensors that runs as CUDA graphs, once it has been called with the same shapes a few times.
+    """A function that runs as CUDA graphs, once it has been called with the same shapes a few times.
 
-    The function must not wait for the GPU, and what it reads besides its arguments must stay in place. The arguments
-    may be on the host. Each call overwrites the results of the one before.
+    The function must not wait for the GPU, and what it reads besides its arguments must stay in place. Tensors may
+    come from the host, and other arguments count as shapes. Each call overwrites the results of the one before.
     """
 
     def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
@@ -73,12 +74,14 @@ class Replayed:
         self.captures: dict[Any, _Capture] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors, structure = tree_flatten(arguments)
-        if (shapes := tuple(tensor.shape for tensor in tensors)) not in self.captures:
-            self.captures[shapes] = _Capture(self.pool, [torch.empty_like(t, device=self.device) for t in tensors])
-        capture = self.captures[shapes]
-        for place, tensor in zip(capture.inputs, tensors, strict=True):
-            place.copy_(tensor, non_blocking=True)
+        leaves, structure = tree_flatten(arguments)
+        if (key := tuple(leaf.shape if torch.is_tensor(leaf) else leaf for leaf in leaves)) not in self.captures:
+            places = tree_map_only(Tensor, partial(torch.empty_like, device=self.device), leaves)
+            self.captures[key] = _Capture(self.pool, places)
+        capture = self.captures[key]
+        for place, leaf in zip(capture.inputs, leaves, strict=True):
+            if torch.is_tensor(leaf):
+                place.copy_(leaf, non_blocking=True)
         if capture.parts:
             for part in capture.parts:
                 part()

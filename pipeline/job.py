@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from . import plugins
 from .config import Config
 from .data import sharding
 from .data.options import Options
@@ -121,11 +122,14 @@ def _train_on_ray(config: Config, shards: Shards, run: Run, prompts: Sequence[st
     from .train.on_ray import train_on_ray
 
     with stopping_on_term():
-        train_on_ray(partial(_ray_worker, config, shards, run, prompts), config, run)
+        train_on_ray(partial(_ray_worker, plugins.allowed(), config, shards, run, prompts), config, run)
 
 
-def _ray_worker(config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: "Ranks") -> None:
+def _ray_worker(
+    modules: set[str], config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: "Ranks"
+) -> None:
     from .train import loop
 
+    plugins.allow(modules)
     check_gpu(config, run)  # Ray also counts GPUs that torch cannot use, and a node may be new since the job began
     loop.train(config, shards, run, prompts, ranks)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .advice import advice
 from .errors import Damaged, TigerError
-from .recipes import load_config
+from .recipes import stored_config
 from .run import LogFollower, Run
 from .scores import Series, all_series, in_use
 from .train.checkpoint import Checkpoint
@@ -12,7 +12,7 @@ from .train.checkpoint import Checkpoint
 
 def inspect_run(run: Run) -> Iterator[str]:
     """The report's lines. Damage is an error, after them."""
-    config, steps = load_config(run.config_path), list(filter(run.has_checkpoint, run.numbers("checkpoints")))
+    config, steps = stored_config(run.config_path), list(filter(run.has_checkpoint, run.numbers("checkpoints")))
     yield f"Run         {run.root}, {run.facts()['status']}"
     yield f"Checkpoints {', '.join(map(str, steps)) or 'none'}, of {config.train.steps} steps"
     for record in (records := LogFollower(run).new_records())[-1:]:

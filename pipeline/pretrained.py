@@ -1,4 +1,7 @@
-"""Loads frozen networks by name: `ARCHITECTURE.TAG`, from open_clip or timm. The tag `random` downloads nothing."""
+"""Loads frozen networks by name: `ARCHITECTURE.TAG`, from open_clip or timm. The tag `random` downloads nothing.
+
+`module:function` names a function of the user's that returns such a network, with whatever weights.
+"""
 
 import hashlib
 import logging
@@ -21,6 +24,7 @@ from ..models.towers import ClipTower, LastMapTower, TextTower, TimmTower, Tower
 from .attngan import load_recurrent, packed
 from .config import Config, Network
 from .errors import TigerError
+from .plugins import is_plugin, load_object
 from .tokens import tokenize
 
 # Small stand-ins for the real towers: the architecture that each shrinks, and how.
@@ -78,6 +82,9 @@ def text_identity(text: TextTower | RecurrentText, config: Config) -> Identity:
 
 def check_name(name: str) -> None:
     """Refuses a name that neither library knows, without loading anything."""
+    if is_plugin(name):
+        load_object(name)
+        return
     architecture, _, tag = name.partition(".")
     if architecture in TOYS:
         tags = []
@@ -98,6 +105,8 @@ def check_name(name: str) -> None:
 
 def load_network(name: str) -> Any:
     check_name(name)
+    if is_plugin(name):
+        return load_object(name)().eval().requires_grad_(False)
     architecture, _, tag = name.partition(".")
     architecture, shrunk = TOYS.get(architecture, (architecture, {}))
     logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns of random weights that were asked for

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from . import storage
-from .config import Config, Pixels, Text, flatten
+from . import plugins, storage
+from .config import Config, Loss, Pixels, Text, flatten
 from .errors import TigerError
 
 RECIPES, TABLES = (
@@ -38,7 +38,21 @@ class Table:
 
 
 def load_config(name: str, flags: Sequence[str] = (), *changes: Layer) -> Config:
-    return _build(Config(), [*_read(name, seen=()), *changes, *_parse_flags(flags)])
+    """A config that the user has passed, so the modules that it names may be imported."""
+    return _build(Config(), _trusted([*_read(name, seen=()), *changes, *_parse_flags(flags)]))
+
+
+def stored_config(path: str) -> Config:
+    """A run's own config, which may be someone else's."""
+    return _build(Config(), _read(path, seen=()))
+
+
+def _trusted(layers: list[Layer]) -> list[Layer]:
+    words = (
+        word for _, settings in layers for v in flatten(settings).values() for word in re.findall(r"[\w.:]+", str(v))
+    )
+    plugins.allow(word.partition(":")[0] for word in words if plugins.is_plugin(word))
+    return layers
 
 
 def read_table(name: str) -> Table:
@@ -66,7 +80,7 @@ def _beside(path: str, base: str) -> str:
 
 
 def with_flags(config: Config, flags: Sequence[str]) -> Config:
-    return _build(config, _parse_flags(flags))
+    return _build(config, _trusted(_parse_flags(flags)))
 
 
 def _build(base: Config, changes: list[Layer]) -> Config:
@@ -147,7 +161,7 @@ def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 def all_keys() -> list[str]:
     """With those of the sections that are off by default."""
-    sections: dict[str, Any] = {"text": Text, "pixels": Pixels}
+    sections: dict[str, Any] = {"text": Text, "pixels": Pixels, "losses.NAME": Loss}
     optional = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
     return [key for key in Config().flat() if key not in sections] + optional
 

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
-for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):  # a test must never reach the user's own servers
+for name in (
+    "RAY_ADDRESS",
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_REGISTRY_URI",
+):  # a test must never reach the user's own servers
     os.environ.pop(name, None)
 os.environ["TIGER_CACHE"] = (CACHE := tempfile.TemporaryDirectory(prefix="tiger-test-")).name
 torch.set_num_threads(1)  # tests run side by side, and threads that spin for a busy core are ten times slower

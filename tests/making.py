@@ -92,7 +92,7 @@ def random_batch(config, seed, dtype=torch.float32):
 def random_state(config, frozen):
     generator = randomised(build_generator(config, frozen.text.dim)).state_dict()
     heads = randomised(build_discriminator(config, frozen)).state_dict()
-    return {"generator": generator, "ema": generator, "heads": heads, "generator_adam": {}, "heads_adam": {}}
+    return {"generator": generator, "ema": generator, "heads": heads}
 
 
 def tiger(*arguments):

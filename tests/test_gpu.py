@@ -16,8 +16,8 @@ from tiger_gan.pipeline.data.loader import Batch
 from tiger_gan.pipeline.fastpath import FastPath
 from tiger_gan.pipeline.pretrained import load_frozen
 from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.train.gan import Gan
 from tiger_gan.pipeline.train.ranks import Ranks
-from tiger_gan.pipeline.train.step import Gan
 from tiger_gan.pipeline.train.step_check import checked_path
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it takes a GPU, and `make test-gpu`")

@@ -39,7 +39,7 @@ def project(recipe: Config, costs: Costs) -> list[dict[str, Any]]:
     train, rows = recipe.train, []
     best = max(size / seconds for size, seconds in costs.steps.items())
     for devices in (count for count in DEVICES if count in train.world_sizes):
-        share, passes = train.batch_size // devices, train.passes(devices)
+        share, passes = train.batch_size // devices, train.grad_accum_steps(devices)
         rate = train.batch_size / (costs.step(share, passes) + costs.exchange(devices))
         hours = train.steps * train.batch_size / rate / 3600
         rows.append(

@@ -63,4 +63,7 @@ def fill_table(stages: Stages, recipe: Config, began: float) -> dict[str, Any]:
     steps = {size: size / rate for size, rate in rates.items() if size and rate}
     rows_projected = project(recipe, Costs(steps, stages.gradient_bytes)) if steps else []
     # Accumulation was not timed here.
-    return {"table": table, "projection": [row for row in rows_projected if recipe.train.passes(row["devices"]) == 1]}
+    return {
+        "table": table,
+        "projection": [row for row in rows_projected if recipe.train.grad_accum_steps(row["devices"]) == 1],
+    }

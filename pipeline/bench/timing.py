@@ -31,11 +31,11 @@ from ..evaluate.selection import load_metrics
 from ..job import GRID_PROMPTS
 from ..pretrained import Frozen, load_frozen
 from ..recipes import with_flags
+from ..train.gan import Gan
 from ..train.launcher import join_world
 from ..train.networks import build_discriminator, build_generator
 from ..train.ranks import best_device
 from ..train.recorder import grid_images
-from ..train.step import Gan
 from ..train.step_check import checked_path, made_up_batch
 from . import plain
 
@@ -144,14 +144,16 @@ class Stages:
             "steps": steps or next(numbers) - 1 - WARM_UP[self.device.type],
             "batch_size": config.train.batch_size,
             "backend": config.parallel.backend,
-            "micro_batches": gan.passes,
+            "micro_batches": gan.grad_accum_steps,
             "gradient_bytes": self.gradient_bytes,
             "seconds_waiting_for_a_checkpoint": self.seconds(lambda: self._snapshot(gan), 1, 0),
         }
         if self.on_gpu:  # which is idle each time, so that no launch waits for room in its queue
             report["host_seconds_per_step"] = median(timeit.repeat(step, torch.cuda.synchronize, number=1))
-        redraw = partial(gan.draw, gan.encode(self.batch)[0], last=True, to_learn=False)
-        report["seconds_to_draw_again"] = self.seconds(redraw) if gan.passes == 1 else 0.0  # or the step has it
+        redraw = partial(gan.generate, gan.encode(self.batch.to(self.device)), last=True, to_learn=False)
+        report["seconds_to_draw_again"] = (
+            self.seconds(redraw) if gan.grad_accum_steps == 1 else 0.0
+        )  # or the step has it
         if with_profile:
             report["milliseconds"] = self.largest_costs(step)
         if with_plain:

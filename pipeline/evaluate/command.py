@@ -10,7 +10,7 @@ from ..data.sources import open_source
 from ..data.sources.rows import Source
 from ..errors import TigerError
 from ..metrics import METRICS
-from ..recipes import load_config, with_flags
+from ..recipes import load_config, stored_config, with_flags
 from ..run import Run, find_checkpoint, is_model
 from .selection import load_metrics
 
@@ -79,7 +79,7 @@ def _score_images(args: Namespace, flags: list[str]) -> None:
 
 def _watch(args: Namespace, flags: list[str]) -> None:
     run = Run.existing(args.model)
-    own = load_config(run.config_path)
+    own = stored_config(run.config_path)
     (config := _stored_with_flags(own, flags)).check_retrieval()
     source = held_out(config, args.data, args.split)
     from ..tracking import Mirror

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from .. import cluster
+from .. import cluster, plugins
 from ..config import Config
 from ..errors import TigerError
 from ..metrics import METRICS
@@ -102,7 +102,9 @@ class RayPool(Pool):
             device, node = divmod(number, len(nodes := self._wait_for_gpu_nodes()))
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(nodes[node], soft=False)
             options["runtime_env"] = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
-        return self.ray.remote(**options)(Worker).remote(self.config, self.metrics, device, self._identities)
+        return self.ray.remote(**options)(Worker).remote(
+            self.config, self.metrics, device, self._identities, plugins.allowed()
+        )
 
     def _gpu_nodes(self) -> dict[str, float]:
         alive = (node for node in self.ray.nodes() if node["Alive"])

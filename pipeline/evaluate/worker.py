@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import plugins
 from ..chance import Purpose, generator
 from ..config import Config
 from ..data.sources.rows import Part, batched
@@ -18,6 +19,7 @@ from ..drawing import Tiger, load_text
 from ..errors import TigerError
 from ..graphs import WARM_CALLS
 from ..train.checkpoint import Checkpoint
+from ..train.family import family_of
 from ..train.ranks import best_device
 from .extractors import FeatureExtractor, Features, joined, load_extractor
 from .formulas import MetricInputs
@@ -48,7 +50,15 @@ def check_same(found: Identities, expected: Identities) -> None:
 class Worker:
     """One that replaces a lost worker is told the `expected` identities, which its own networks must have."""
 
-    def __init__(self, config: Config, metrics: Selection, number: int = 0, expected: Identities | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        metrics: Selection,
+        number: int = 0,
+        expected: Identities | None = None,
+        modules: Iterable[str] = (),
+    ) -> None:
+        plugins.allow(modules)
         self.config, self.settings, self.metrics, self.expected = config, config.eval, metrics, expected
         self.device = best_device()
         if self.device.type == "cuda":  # workers that share a node take different GPUs
@@ -94,7 +104,7 @@ class Worker:
             weights = checkpoint.tensors("ema" if self.settings.weights == "ema" else "generator")
             self._model = (
                 checkpoint.record["sha256"],
-                Tiger.from_weights(checkpoint.config, weights, self._text, self.device),
+                family_of(checkpoint.config).sampler(checkpoint.config, weights, self._text, self.device),
             )
         return self._model[1]
 

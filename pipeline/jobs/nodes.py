@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .. import cluster
+from .. import cluster, plugins
 
 T = TypeVar("T")
 
@@ -29,9 +29,12 @@ def on_nodes(calls: Iterable[tuple[Node, Callable[[], T]]]) -> list[T]:
     """The calls run at once. Each sees all its node's GPUs, in a process that ends with it and so frees its memory."""
     environment = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
     task = cluster.connect().remote(num_cpus=0, max_calls=1, max_retries=0, runtime_env=environment)(_call)
-    started = [task.options(label_selector={"ray.io/node-id": node.id}).remote(call) for node, call in calls]
+    started = [
+        task.options(label_selector={"ray.io/node-id": node.id}).remote(call, plugins.allowed()) for node, call in calls
+    ]
     return [cluster.get(result) for result in started]
 
 
-def _call(function: Callable[[], T]) -> T:
+def _call(function: Callable[[], T], modules: set[str]) -> T:
+    plugins.allow(modules)
     return function()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from .. import cluster, storage
+from .. import cluster, plugins, storage
 from ..config import Config
 from ..data.options import Options
 from ..data.plan import Plan, plan
@@ -99,6 +99,10 @@ class Preflight:
 
         for name in (names := sorted(weights.tower_names(self.config))):
             check_name(name)
+        for name in filter(
+            None, [self.config.model.generator, *(t.function for t in self.config.used_losses.values())]
+        ):
+            plugins.load_object(name)
         return ", ".join(names)
 
     def check_devices(self) -> str:

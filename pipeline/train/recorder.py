@@ -13,13 +13,13 @@ import torch
 from .. import storage
 from ..config import Config
 from ..data.shards import Shards
-from ..drawing import Tiger
 from ..fastpath import FastPath
 from ..grid import PER_PROMPT, captioned_grid, png
 from ..pretrained import Frozen
 from ..run import Run
 from .backends.learner import Tensors
 from .checkpoint import save_checkpoint
+from .family import family_of
 from .ranks import Ranks
 from .retention import prune
 
@@ -30,7 +30,7 @@ def grid_images(
     config: Config, weights: Tensors, text: Any, device: torch.device, prompts: Sequence[str]
 ) -> list[np.ndarray]:
     """With plain operations and a prompt at a time, so that it builds nothing and takes little of training's memory."""
-    tiger = Tiger.from_weights(config, weights, text, device, FastPath())
+    tiger = family_of(config).sampler(config, weights, text, device, FastPath())
     return [image for prompt in prompts for image in tiger.pixels(prompt, seed=0, count=PER_PROMPT)]
 
 
@@ -85,7 +85,7 @@ class Recorder:
         self._log += line
 
     def _save(self, state: dict[str, Tensors], pictures: list[np.ndarray], step: int) -> None:
-        trained = sum(tensor.numel() for part in ("generator", "heads") for tensor in state[part].values())
+        trained = sum(tensor.numel() for part in state if f"{part}_adam" in state for tensor in state[part].values())
         record = {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
         storage.write(self.run.grid_path(step), png(captioned_grid(self.prompts, pictures)))
         save_checkpoint(self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)

@@ -26,7 +26,9 @@ def tuning_config(model: str, flags: list[str]) -> Config:
     config, new = find_checkpoint(model).config, Config()
     theirs = config.eval.without_plugins()  # the model may be someone else's
     evaluation = theirs.model_copy(update={"statistics": None, "prompts": None, "workers": None, "gpus": 0})
-    config = config.model_copy(update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation})
+    config = config.model_copy(
+        update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation, "losses": {}}
+    )
     limits = [f"--{key}={min(config.flat()[key], most)}" for key, most in AT_MOST.items()]
     return with_flags(config, [*limits, f"--train.start_from={model}", *flags])
 
@@ -44,7 +46,7 @@ def check_start(config: Config) -> Checkpoint:
 
 def first_state(start: Checkpoint, config: Config) -> "dict[str, Tensors]":
     """The averaged generator and a new optimiser; and the heads, where it has them for the same towers."""
-    state = {"generator": (ema := start.tensors("ema")), "ema": ema, "generator_adam": {}, "heads_adam": {}}
+    state = {"generator": (ema := start.tensors("ema")), "ema": ema}
     judges = [(side.used_towers, side.pixels, side.heads) for side in (start.config, config)]
     if "heads" in start.record["sha256"] and judges[0] == judges[1]:
         state["heads"] = start.tensors("heads")

@@ -1,6 +1,7 @@
 """Compares a training step on the fast path with plain torch operations, on randomised weights, before a job starts."""
 
 import copy
+import math
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +15,10 @@ from ..graphs import WARM_CALLS
 from ..kernel_check import check_kernels
 from ..pretrained import Frozen
 from .backends.learner import Tensors
+from .gan import Gan
 from .networks import build_discriminator, build_generator
 from .ranks import Ranks
-from .step import Gan, compute_dtype, wanted_path
+from .trainer import compute_dtype, wanted_path
 
 # A gradient may be off by SLACK plus MARGIN times what the same precision costs plain operations.
 SLACK, MARGIN = 0.05, 2.5
@@ -28,7 +30,7 @@ UNCHECKED = {"steps", "lr_g", "lr_d", "log_every", "start_from", "ema_ramp", "em
 def checked_path(config: Config, frozen: Frozen, ranks: Ranks) -> tuple[FastPath, str | None]:
     """The path to train on, and a message if it is not the one wanted. All ranks call it together."""
     check = StepCheck(config, frozen, ranks)
-    parts: Any = dict.fromkeys(("model", "towers", "pixels", "heads"), True)
+    parts: Any = dict.fromkeys(("model", "towers", "pixels", "heads", "losses"), True)
     subject = config.model_dump(mode="json", include=parts | {"parallel": {"backend", "zero_stage", "hybrid"}})
     subject |= {"train": config.train.model_dump(mode="json", exclude=UNCHECKED), "text": config.text_name}
     # First alone, where a rank that cannot compile leaves no other waiting in a collective.
@@ -41,7 +43,7 @@ class StepCheck:
 
     def __init__(self, config: Config, frozen: Frozen, ranks: Ranks) -> None:
         self.config, self.frozen, self.ranks = config, frozen, ranks
-        passes = config.train.passes(ranks.size)
+        passes = config.train.grad_accum_steps(ranks.size)
         self.micro_batch = config.train.batch_size // ranks.size // passes
         self.share = self.micro_batch * min(passes, 2)
 
@@ -66,7 +68,7 @@ class StepCheck:
     def _state(self) -> dict[str, Tensors]:
         generator = randomised(build_generator(self.config, self.frozen.text.dim)).state_dict()
         heads = randomised(build_discriminator(self.config, self.frozen)).state_dict()
-        state = {"generator": generator, "ema": generator, "heads": heads, "generator_adam": {}, "heads_adam": {}}
+        state = {"generator": generator, "ema": generator, "heads": heads}
         metrics = self._plain(state, "fp32")
         for name, weight in heads.items():  # a score is linear in these, and the penalty is its slope's sixth power
             if name.endswith((".score.weight", ".projection")):
@@ -87,18 +89,23 @@ class StepCheck:
         config = self.config.model_copy(update=changes if ranks.joined else changes | {"parallel": Config().parallel})
         gan = Gan(config, frozen, ranks, state, path)
         torch.backends.cudnn.benchmark = train["micro_batch"] == self.micro_batch  # other shapes are not met again
+        for learner in gan.learners.values():  # dropout and batch statistics differ with the path and the micro-batch
+            learner.module.eval()
+        with_all_terms = math.lcm(*(loss.every for loss in config.used_losses.values()))
         for seed in reversed(range(1 + WARM_CALLS * path.graphs)):
-            metrics = gan.step(made_up_batch(config, self.share, frozen.text, seed), 1)
+            metrics = gan.step(made_up_batch(config, self.share, frozen.text, seed), with_all_terms)
         after = gan.state()
         gan.close()
         if not after:
             return {}
         found = {name: value.cpu() for name, value in metrics.items() if name.endswith("/penalty")}
         for network in ("generator", "heads"):  # with beta1 = 0, Adam's first moment is the last gradient
-            gradients = {name: after[f"{network}_adam"][f"{name}.exp_avg"] for name in after[network]}
+            gradients = {
+                k.removesuffix(".exp_avg"): v for k, v in after[f"{network}_adam"].items() if k.endswith(".exp_avg")
+            }
             found |= {f"the gradient of {name}": value for name, value in gradients.items() if value.numel() >= FEW}
             small = [value.flatten() for value in gradients.values() if value.numel() < FEW]
-            found[f"the gradient of the smallest weights of the {network}"] = torch.cat(small)
+            found[f"the gradient of the smallest weights of the {network}"] = torch.cat([*small, torch.zeros(1)])
         return found
 
 

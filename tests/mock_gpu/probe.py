@@ -22,8 +22,8 @@ from tiger_gan.pipeline.fastpath import FastPath
 from tiger_gan.pipeline.pretrained import load_frozen
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.tokens import padded
+from tiger_gan.pipeline.train.gan import Gan
 from tiger_gan.pipeline.train.ranks import Ranks
-from tiger_gan.pipeline.train.step import Gan
 from tiger_gan.pipeline.train.step_check import made_up_batch
 
 BACKENDS = {"ddp": [], "fsdp": ["--parallel.backend=fsdp"]}
@@ -76,7 +76,7 @@ def replace_cudnn():
 def take_steps(config, ranks):
     frozen, unaligned = load_frozen(config), set()
     gan = Gan(config, frozen, ranks)
-    for network in (gan.g.module, gan.d.module):
+    for network in (gan.learners["generator"].module, gan.learners["heads"].module):
         network.register_forward_pre_hook(
             lambda module, _: unaligned.update(name for name, p in module.named_parameters() if p.data_ptr() % 16)
         )

@@ -8,7 +8,7 @@ from tests.checks import checksums
 from tests.forking import on_ranks
 from tests.making import SHORT, tiger
 from tiger_gan import Tiger
-from tiger_gan.models import discriminator, kernels
+from tiger_gan.models import kernels, objective
 from tiger_gan.pipeline import drawing, fastpath
 from tiger_gan.pipeline.fastpath import FastPath, Mismatch, verified
 from tiger_gan.pipeline.pretrained import load_frozen
@@ -84,8 +84,8 @@ def test_a_missing_compiler_leads_to_a_run_that_is_right_and_says_so(trained, sh
 def test_a_loss_term_whose_gradient_vanishes_is_found_in_bf16(term, monkeypatch):
     config = load_config("tiny", ["--train.precision=bf16", "--train.batch_size=8"])
     (check := StepCheck(config, load_frozen(config), ALONE)).alone(FastPath())
-    real = getattr(discriminator, term)
-    monkeypatch.setattr(discriminator, term, lambda *a, **k: (x := real(*a, **k)).detach() + 0 * x)
+    real = getattr(objective, term)
+    monkeypatch.setattr(objective, term, lambda *a, **k: (x := real(*a, **k)).detach() + 0 * x)
     with pytest.raises(Mismatch, match="the gradient of heads"):
         check.alone(FastPath())
 

@@ -60,7 +60,7 @@ def test_mistakes_are_named(tmp_path, text, flags, message):
 
 def test_micro_batches_are_equal_and_of_whole_groups():
     train = load_config("cc12m", ["--train.batch_size=96", "--train.micro_batch=40"]).train
-    assert [train.passes(size) for size in train.world_sizes] == [3, 2, 1, 1, 1, 1]
+    assert [train.grad_accum_steps(size) for size in train.world_sizes] == [3, 2, 1, 1, 1, 1]
     with pytest.raises(TigerError, match="Use 1, 2, 3, 4, 6, 12 workers"):
         train.check_world_size(8)
 

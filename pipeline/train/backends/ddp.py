@@ -23,7 +23,7 @@ class Ddp(Learner):
             dist.broadcast(weight, 0)
 
     def step(self) -> Tensor:
-        parameters = list(self.parameters.values())
+        parameters = [parameter for parameter in self.parameters.values() if parameter.grad is not None]
         sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters]
         flat = parameters[0].new_zeros(sum(sizes))
         views = [part.as_strided(p.shape, p.stride()) for p, part in zip(parameters, flat.split(sizes), strict=True)]

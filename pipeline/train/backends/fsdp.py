@@ -38,7 +38,8 @@ class Fsdp(Learner):
     @torch.no_grad()
     def step(self) -> Tensor:
         for name, parameter in self.parameters.items():
-            self.stepped[name].grad, parameter.grad = parameter.grad.to_local(), None
+            if parameter.grad is not None:
+                self.shards[name].grad, parameter.grad = parameter.grad.to_local(), None
         return super().step()
 
     @contextmanager

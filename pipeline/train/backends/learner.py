@@ -16,11 +16,12 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class Learner:
     shard_group: Any = None  # the ranks among which Adam's state is divided
 
-    def __init__(self, module: nn.Module, rate: float, stepped: Iterable[Tensor] | None = None) -> None:
-        """Adam updates the tensors in `stepped`, which by default are the parameters themselves."""
+    def __init__(self, module: nn.Module, rate: float, shards: Iterable[Tensor] | None = None) -> None:
+        """Adam updates the `shards`, which by default are the parameters themselves. Frozen ones are left alone."""
         self.module = module
         self.parameters: dict[str, Any] = dict(module.named_parameters())
-        self.stepped = dict(zip(self.parameters, stepped or self.parameters.values(), strict=True))
+        self.shards = dict(zip(self.parameters, shards or self.parameters.values(), strict=True))
+        self.stepped = {name: shard for name, shard in self.shards.items() if self.parameters[name].requires_grad}
         self.adam: Any = torch.optim.Adam(self.stepped.values(), rate, BETAS, fused=True)
         self.adam.register_step_pre_hook(self._skip_unless_finite)
 
@@ -50,13 +51,16 @@ class Learner:
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """For calling the bare module inside another network's loss, which must leave no gradient here."""
-        self.module.requires_grad_(False)
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        for parameter in trained:
+            parameter.requires_grad = False
         yield
-        self.module.requires_grad_(True)
+        for parameter in trained:
+            parameter.requires_grad = True
 
     def local_shards(self) -> Tensors:
         """This rank's part of each weight."""
-        return {name: tensor.detach() for name, tensor in self.stepped.items()}
+        return {name: tensor.detach() for name, tensor in self.shards.items()}
 
     def local_shard(self, name: str, full: Tensor) -> Tensor:
         """A copy of this rank's part of something that is shaped like the weight `name`."""
@@ -67,16 +71,18 @@ class Learner:
         return shard
 
     def adam_state(self) -> Tensors:
-        """Full tensors, as `NAME.exp_avg`, `NAME.exp_avg_sq` and `NAME.step`; nothing before the first step."""
+        """Full tensors, as `NAME.exp_avg`, `NAME.exp_avg_sq` and `NAME.step`; nothing before a weight's first step."""
         tensors = {}
-        for name, stepped in self.stepped.items() if self.adam.state else ():
-            state = self.adam.state[stepped]
-            tensors[f"{name}.step"] = state["step"]
-            tensors.update({f"{name}.{key}": self.full_tensor(name, state[key]) for key in MOMENTS})
+        for name, stepped in self.stepped.items():
+            if state := self.adam.state.get(stepped):
+                tensors[f"{name}.step"] = state["step"]
+                tensors.update({f"{name}.{key}": self.full_tensor(name, state[key]) for key in MOMENTS})
         return tensors
 
     def load_adam_state(self, tensors: Tensors) -> None:
         for name, stepped in self.stepped.items():
+            if f"{name}.step" not in tensors:
+                continue
             moments = {key: self.local_shard(name, tensors[f"{name}.{key}"]) for key in MOMENTS}
             self.adam.state[stepped] = {"step": tensors[f"{name}.step"].to(stepped.device, copy=True), **moments}
 

@@ -48,7 +48,7 @@ class Zero(Learner):
     def adam_state(self) -> Tensors:
         tensors = {}
         for state in self.adam.state.values():  # the one partition's, once it has stepped
-            for name, parameter in self.parameters.items():
+            for name, parameter in self.stepped.items():
                 tensors[f"{name}.step"] = state["step"]
                 tensors.update({f"{name}.{k}": utils.safe_get_full_optimizer_state(parameter, k) for k in MOMENTS})
         return tensors
@@ -56,10 +56,10 @@ class Zero(Learner):
     def load_adam_state(self, tensors: Tensors) -> None:
         # DeepSpeed's setters need a state to write into, and leave Adam's step count alone.
         flat = self._partition()
-        step = tensors[f"{next(iter(self.parameters))}.step"].to(flat.device, copy=True)
+        step = tensors[f"{next(iter(self.stepped))}.step"].to(flat.device, copy=True)
         self.adam.state[flat] = {"step": step, **{key: torch.zeros_like(flat) for key in MOMENTS}}
-        for name in self.parameters:
-            for key in MOMENTS:
+        for name in self.stepped:
+            for key in MOMENTS if f"{name}.step" in tensors else ():
                 self._set_moment(name, key, tensors[f"{name}.{key}"])
 
     def _partition(self) -> Tensor:

@@ -33,7 +33,7 @@ INSTEAD = {
 
 
 def engine_config(config: Config, world_size: int) -> dict[str, Any]:
-    path, passes = config.parallel.deepspeed_config, config.train.passes(world_size)
+    path, passes = config.parallel.deepspeed_config, config.train.grad_accum_steps(world_size)
     settings: dict[str, Any] = {
         "train_batch_size": config.train.batch_size,
         "train_micro_batch_size_per_gpu": config.train.batch_size // world_size // passes,
@@ -45,6 +45,7 @@ def engine_config(config: Config, world_size: int) -> dict[str, Any]:
     # Or stage 3 replaces F.linear for the whole process, and a compiled penalty silently loses its gradient.
     zero["memory_efficient_linear"] = False
     zero["parameter_alignment"] = True  # compiled kernels take each weight to start on 16 bytes
+    zero["stage3_param_persistence_threshold"] = 0  # or each small weight has an all-gather of its own
     wishes = storage.read_json(storage.resolve(path)) if path else {}
     if not isinstance(wishes, dict) or not isinstance(wishes.get("zero_optimization", {}), dict):
         raise TigerError(f"{path} should hold a JSON object, as should its zero_optimization.")

@@ -15,8 +15,8 @@ from tiger_gan.pipeline.pretrained import load_frozen
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.run import find_checkpoint
 from tiger_gan.pipeline.train.backends.zero_config import engine_config
+from tiger_gan.pipeline.train.gan import Gan
 from tiger_gan.pipeline.train.ranks import Ranks
-from tiger_gan.pipeline.train.step import Gan
 
 BACKENDS = {
     "ddp": ("--parallel.backend=ddp",),
@@ -42,8 +42,8 @@ def take_steps(ranks, flags, dtype, steps=4, poisoned=None):
         torch.compile = partial(torch.compile, backend="aot_eager")
     frozen, history = load_frozen(config), []
     gan = Gan(config, frozen, ranks, random_state(config, frozen))
-    gan.g.module.register_forward_pre_hook(assert_aligned)
-    gan.d.module.register_forward_pre_hook(assert_aligned)
+    gan.learners["generator"].module.register_forward_pre_hook(assert_aligned)
+    gan.learners["heads"].module.register_forward_pre_hook(assert_aligned)
     for step in range(1, steps + 1):
         batch = random_batch(config, step, dtype)
         if step == poisoned:
@@ -138,7 +138,10 @@ def engine_facts(ranks, flags):
     gan = Gan(config, load_frozen(config), ranks)
     gan.step(Batch(*(tensor[:8] for tensor in random_batch(config, 0))), 1)
     kinds = {tensor.dtype for part in gan.state().values() for tensor in part.values()}
-    return [(e.zero_optimization_stage(), e.zero_reduce_bucket_size()) for e in (gan.g.engine, gan.d.engine)], kinds
+    return [
+        (e.zero_optimization_stage(), e.zero_reduce_bucket_size())
+        for e in (gan.learners["generator"].engine, gan.learners["heads"].engine)
+    ], kinds
 
 
 def test_a_users_deepspeed_json_reaches_the_engines_and_the_state_stays_fp32(tmp_path):

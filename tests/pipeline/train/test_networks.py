@@ -8,8 +8,8 @@ import torch
 from tests.making import random_batch
 from tiger_gan.pipeline.pretrained import load_frozen
 from tiger_gan.pipeline.recipes import RECIPES, load_config, read_table, with_flags
+from tiger_gan.pipeline.train.gan import Gan
 from tiger_gan.pipeline.train.ranks import Ranks
-from tiger_gan.pipeline.train.step import Gan
 
 TABLE = read_table("table3")
 FULL = {
@@ -75,7 +75,7 @@ def test_every_recipe_trains(name):
 @pytest.mark.parametrize("row", TABLE.rows)
 def test_each_row_of_table_3_trains_and_changes_what_it_names_and_nothing_else(row):
     gan, start, metrics = two_steps(f"table3/{row}")
-    block, heads = gan.g.module.blocks[0], gan.d.module.heads
+    block, heads = gan.learners["generator"].module.blocks[0], gan.learners["heads"].module.heads
     found = {"fusion": [name for name, _ in block.fusion.named_children()], "deep": len(block.deep)}
     for name in ("clip", "dino", "pixels"):
         layers = gan.towers[name].layers if name in gan.towers else None
@@ -107,6 +107,9 @@ def test_an_option_changes_the_generators_gradient(name, flag):
 def test_any_network_can_be_a_tower_of_one_level(name, size, width, grid):
     gan, _, metrics = two_steps("tiny", f"--towers.net.name={name}.random", f"--towers.net.size={size}")
     assert (gan.towers["net"].width, gan.towers["net"].grid) == (width, grid)
-    assert [name for name, _ in gan.d.module.heads["net"].adapter.named_children()] == ["first", "second"]
+    assert [name for name, _ in gan.learners["heads"].module.heads["net"].adapter.named_children()] == [
+        "first",
+        "second",
+    ]
     assert metrics["net/real"] != metrics["net/fake"]
     two_steps.cache_clear()

@@ -10,8 +10,8 @@ from tiger_gan import Tiger
 from tiger_gan.pipeline.bench import plain
 from tiger_gan.pipeline.pretrained import load_frozen
 from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.train.gan import Gan
 from tiger_gan.pipeline.train.ranks import Ranks
-from tiger_gan.pipeline.train.step import Gan
 
 CPU = torch.device("cpu")
 FLAGS = ["--train.crop=0.8", "--train.batch_size=8", "--train.group_size=4", "--train.ema_ramp=1"]
@@ -38,7 +38,10 @@ def named(module):
 @pytest.mark.parametrize("passes", [1, 2])
 def test_steps_equal_the_plain_algorithm(fp64, passes):
     config, frozen, gan = make(f"--train.micro_batch={8 // passes}")
-    generator, discriminator = copy.deepcopy(gan.g.module), copy.deepcopy(gan.d.module)
+    generator, discriminator = (
+        copy.deepcopy(gan.learners["generator"].module),
+        copy.deepcopy(gan.learners["heads"].module),
+    )
     adams = [
         torch.optim.Adam(n.parameters(), rate, (0.0, 0.9)) for n, rate in ((generator, 1e-4), (discriminator, 4e-4))
     ]
