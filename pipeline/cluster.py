@@ -1,6 +1,7 @@
 """Joins the Ray cluster that `RAY_ADDRESS` names, as in a Ray job, or else starts a private one."""
 
 import atexit
+import json
 import logging
 import os
 import secrets
@@ -18,6 +19,10 @@ from .errors import TigerError
 
 T = TypeVar("T")
 MAX_THREADS = 8  # beyond which the interpreter's lock is the limit
+FAIR_SHARE = {  # of a machine that has other work
+    "RAY_worker_niceness": "0",  # at Ray's 15, any ordinary process takes 97% of a core that it shares with a worker
+    "OMP_WAIT_POLICY": "PASSIVE",  # or threads spend their share spinning, for one that has lost its core
+}
 
 
 def connect() -> Any:
@@ -32,7 +37,7 @@ def connect() -> Any:
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address != "local":
         try:
-            ray.init(address, **options)
+            ray.init(address, runtime_env={"env_vars": _worker_environment()}, **options)
         except (ConnectionError, ValueError) as error:
             raise TigerError(
                 f"RAY_ADDRESS is {address}, which cannot be joined: {error} Correct or unset it."
@@ -44,10 +49,23 @@ def connect() -> Any:
     # Workers that were started ahead would lack the real home, and so never get a task.
     options["_system_config"] = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
     try:
-        ray.init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": real_home}}, **options)
+        variables = {**_worker_environment(), "HOME": real_home}
+        ray.init("local", include_dashboard=False, runtime_env={"env_vars": variables}, **options)
     finally:
         os.environ["HOME"] = real_home
     return ray
+
+
+def _worker_environment() -> dict[str, str]:
+    """The driver's `FAIR_SHARE`, less what a submitted job sets itself: Ray refuses a variable that comes twice."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    given = job.get("runtime_env", {}).get("env_vars", {})
+    return {name: os.environ.get(name, value) for name, value in FAIR_SHARE.items() if name not in given}
+
+
+def cores() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def private_environment() -> dict[str, str]:
@@ -90,7 +108,7 @@ class Crew:
 
     def __init__(self, jobs: int, cpus: float = 1, small: bool = False) -> None:
         self.cpus, self.ray = cpus, None
-        nodes = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+        nodes = [cores()]
         if "RAY_ADDRESS" in os.environ or (jobs > 1 and not small):
             self.ray = connect()
             nodes = [int(node["Resources"].get("CPU", 0)) for node in self.ray.nodes() if node["Alive"]]

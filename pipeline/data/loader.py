@@ -1,8 +1,9 @@
 """Turns shards into one rank's share of each step, in the background."""
 
+import ctypes
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..chance import Purpose, generator
+from ..cluster import cores
 from ..config import Config
 from ..tokens import tokenize
 from .order import Order
@@ -22,6 +24,8 @@ T = TypeVar("T")
 Tokenize = Callable[[Sequence[str]], Tensor]
 STREAMS_AT_ONCE = 4
 PICTURES_AHEAD = 256  # decoded; or one batch, if that is more
+MAX_DECODERS = 4  # threads for each rank
+NODE_RANKS = 8  # that are taken to share a node's cores
 
 
 class Batch(NamedTuple):
@@ -51,6 +55,7 @@ def batches(
     order = Order(shards.samples, train.batch_size, train.group_size, config.seed)
     share = train.groups // world_size
     streams = range(rank * share, (rank + 1) * share)
+    decoders = max(1, min(MAX_DECODERS, cores() // min(world_size, NODE_RANKS)))
 
     def pieces() -> Iterator[deque[list[list[Sample]]]]:
         """For a few streams at a time, their groups for each step of a window."""
@@ -64,10 +69,10 @@ def batches(
             step += len(numbers)
 
     def decoded() -> Iterator[Batch]:
+        pool = _threads(decoders)  # whose threads end when it is dropped
         for step, groups in enumerate(_by_step(_ahead(pieces(), 1), -(-share // STREAMS_AT_ONCE)), start):
-            batch = _assemble(
-                groups, [generator(config.seed, Purpose.GROUP, step, s) for s in streams], config, tokenize
-            )
+            rngs = [generator(config.seed, Purpose.GROUP, step, s) for s in streams]
+            batch = _assemble(groups, rngs, config, tokenize, pool, decoders)
             if device and device.type == "cuda":
                 with torch.cuda.device(device):  # this thread's own would be GPU 0, on every rank
                     batch = Batch(*(tensor.pin_memory() for tensor in batch))
@@ -88,38 +93,66 @@ def _by_step(pieces: Iterator[deque[list[T]]], count: int) -> Iterator[list[T]]:
 
 
 def _assemble(
-    groups: list[list[Sample]], chances: list[np.random.Generator], config: Config, tokenize: Tokenize
+    groups: list[list[Sample]],
+    chances: list[np.random.Generator],
+    config: Config,
+    tokenize: Tokenize,
+    pool: Executor,
+    decoders: int,
 ) -> Batch:
     train, size = config.train, config.model.size
     samples = [sample for group in groups for sample in group]
     draws = np.concatenate([chance.random((train.group_size, 9)) for chance in chances])
     noise = np.concatenate([chance.standard_normal((train.group_size, config.model.noise_dim)) for chance in chances])
     pictures = torch.empty(len(samples), 3, size, size, dtype=torch.uint8, memory_format=torch.channels_last)
-    captions = []
-    for picture, sample, (caption, place, flip) in zip(pictures, samples, draws[:, :3], strict=True):
-        captions.append(sample.captions[int(caption * len(sample.captions))])
-        _square(sample.jpg, place, train.flip and flip < 0.5, out=picture)
+    images, (choices, places, flips) = pictures.permute(0, 2, 3, 1).numpy(), draws[:, :3].T.tolist()
+
+    def decode(first: int) -> None:
+        for i in range(first, len(samples), decoders):
+            images[i] = _square(samples[i].jpg, size, places[i], train.flip and flips[i] < 0.5)
+
+    decoding = [pool.submit(decode, first) for first in range(decoders)]
+    tokens = tokenize([s.captions[int(choice * len(s.captions))] for s, choice in zip(samples, choices, strict=True)])
     crops = draws[:, 3:].reshape(-1, 2, 3).astype(np.float32)
     crops[..., 0] = train.crop + (1 - train.crop) * crops[..., 0]
     crops[..., 1:] *= 1 - crops[..., :1]
     real_crops, fake_crops = (torch.from_numpy(crops[:, side].copy()) for side in range(2))
-    return Batch(pictures, tokenize(captions), torch.from_numpy(noise.astype(np.float32)), real_crops, fake_crops)
+    for part in decoding:
+        part.result()
+    return Batch(pictures, tokens, torch.from_numpy(noise.astype(np.float32)), real_crops, fake_crops)
 
 
-def _square(jpg: bytes, place: float, flip: bool, out: Tensor) -> None:
-    """The largest square, `place` of the way along the longer side."""
-    picture = torch.from_numpy(simplejpeg.decode_jpeg(jpg)).permute(2, 0, 1)
-    side = min(picture.shape[1:])
-    top, left = (int(place * (length - side + 1)) for length in picture.shape[1:])
-    picture = picture[:, top : top + side, left : left + side]
-    if side != out.shape[-1]:
-        picture = F.interpolate(picture[None], out.shape[-1], mode="bicubic", antialias=True)[0]
-    out.copy_(picture.flip(-1) if flip else picture)
+def _square(jpg: bytes, size: int, place: float, flip: bool) -> np.ndarray:
+    """The largest square, `place` of the way along the longer side, as (size, size, 3) bytes.
+
+    Views are numpy's, since each torch call hands the GIL over and has to win it back from the training loop.
+    """
+    image = simplejpeg.decode_jpeg(jpg)
+    side = min(image.shape[:2])
+    top, left = (int(place * (length - side + 1)) for length in image.shape[:2])
+    image = image[top : top + side, left : left + side]
+    if side != size:
+        planes = torch.from_numpy(image.transpose(2, 0, 1)[None])
+        image = F.interpolate(planes, size, mode="bicubic", antialias=True).numpy()[0].transpose(1, 2, 0)
+    return torch.from_numpy(image).flip(1).numpy() if flip else image
+
+
+def _threads(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "tiger-loader", initializer=_without_openmp)
+
+
+def _without_openmp() -> None:
+    """Keeps torch's operations on this thread, where each would otherwise wake a team as wide as the node.
+
+    OpenMP's own setting holds for the calling thread alone. `torch.set_num_threads` would reach later threads too.
+    """
+    torch.get_num_threads()  # a thread's first call applies the process's setting, which would undo ours
+    ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
 
 
 def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:
     """An endless iterator, kept `depth` items ahead on its own thread. Decoding and reading release the GIL."""
-    pool = ThreadPoolExecutor(1, "tiger-loader")
+    pool = _threads(1)
     try:
         coming = deque(pool.submit(next, items) for _ in range(depth))
         while True:

@@ -1,15 +1,23 @@
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
+import psutil
 import pytest
 import s3fs
+import simplejpeg
 import torch
+import torch.nn.functional as F
+from PIL import Image
 
-from tests.making import contents, picture, put, sample_tar, shard
+from tests.forking import exit_codes, fork
+from tests.making import contents, encoded, picture, put, sample_tar, shard, wait_until
 from tests.web import cutting_proxy
 from tiger_gan import TigerError
 from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.data import loader
 from tiger_gan.pipeline.data.loader import batches
 from tiger_gan.pipeline.data.shards import Shards
 from tiger_gan.pipeline.recipes import load_config
@@ -93,6 +101,47 @@ def test_larger_shards_are_shrunk_to_the_model(pictures, shards, tmp_path):
     assert (found.pictures.float() - expected.pictures).abs().mean() < 4
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (96, 64), (64, 96), (150, 100), (100, 150), (128, 128)])
+def test_an_images_pixels_are_those_of_torchs_crop_resize_and_flip(shape):
+    jpg = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)), "JPEG")
+    image, side = torch.from_numpy(simplejpeg.decode_jpeg(jpg)).permute(2, 0, 1), min(shape)
+    top, left = (int(0.7 * (length - side + 1)) for length in shape)
+    expected = image[:, top : top + side, left : left + side]
+    if side != 64:
+        expected = F.interpolate(expected[None], 64, mode="bicubic", antialias=True)[0]
+    assert np.array_equal(loader._square(jpg, 64, 0.7, False), expected.permute(1, 2, 0))
+    assert np.array_equal(loader._square(jpg, 64, 0.7, True), expected.flip(-1).permute(1, 2, 0))
+
+
+def test_batches_are_the_same_on_any_number_of_cores(shards, monkeypatch):
+    monkeypatch.setattr(loader, "cores", lambda: 1)
+    expected = list(steps(shards, 0, 3))
+    monkeypatch.setattr(loader, "cores", lambda: 3)
+    for found, batch in zip(steps(shards, 0, 3), expected, strict=True):
+        assert all(torch.equal(a, b) for a, b in zip(found, batch, strict=True))
+
+
+def _load_beside_a_wide_team(root):
+    torch.set_num_threads(32)  # as on a large node, under a launcher that sets no OMP_NUM_THREADS
+    before = psutil.Process().num_threads()
+    running = batches(Shards(root), config("--model.size=256"), 0)
+    next(running)
+    assert psutil.Process().num_threads() - before <= 2 + loader.MAX_DECODERS
+    with ThreadPoolExecutor(1) as later:
+        assert (torch.get_num_threads(), later.submit(torch.get_num_threads).result()) == (32, 32)
+
+
+def test_the_loader_opens_no_openmp_team_and_leaves_the_trainers_alone(pictures, tmp_path):
+    root = shard(pictures, tmp_path / "large", "--size", 288)
+    assert exit_codes([fork(_load_beside_a_wide_team, str(root))]) == [0]
+
+
+def test_a_dropped_loader_leaves_no_threads(shards):
+    before = set(threading.enumerate())
+    next(batches(Shards(str(shards)), config(), 0))
+    wait_until(lambda: set(threading.enumerate()) <= before, 20)
+
+
 def test_a_flipped_bit_stops_the_run_and_names_the_shard(shards, tmp_path):
     root = shutil.copytree(shards, tmp_path / "copy")
     data = bytearray((root / "000000.tar").read_bytes())
@@ -115,7 +164,7 @@ def test_s3_streams_that_end_early_are_read_again(shards, s3_server, bucket, mon
     cuts, settings = [20_000, 10_000], config()
     with cutting_proxy(s3_server.ports[0], cuts) as url:
         through = s3fs.S3FileSystem(endpoint_url=url, use_listings_cache=False)
-        monkeypatch.setattr(storage, "filesystem", lambda path: through)
+        monkeypatch.setattr(storage, "filesystem", lambda *_: through)
         (found,) = steps(bucket, 0, 1, settings=settings)
     monkeypatch.undo()
     assert cuts == []
