@@ -56,14 +56,20 @@ def user_cache() -> str:
     return os.path.abspath(os.environ.get("TIGER_CACHE") or usual)
 
 
-def filesystem(path: str) -> Any:
+def filesystem(path: str, region: str | None = None) -> Any:
     if is_local(path):
         return fsspec.filesystem("file", auto_mkdir=True)
-    # Unless it is told, botocore signs addresses in a way that AWS's newer buckets refuse.
-    config = {"signature_version": "s3v4", "max_pool_connections": S3_CONNECTIONS}
-    config |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    given = fsspec.config.conf.get("s3", {})
+    config = {
+        "signature_version": "s3v4",  # or botocore signs addresses in a way that AWS's newer buckets refuse
+        "max_pool_connections": S3_CONNECTIONS,
+        # Over TLS, botocore's default puts a checksum after each upload, which GCS and some other stores refuse.
+        "request_checksum_calculation": os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
+        **given.get("config_kwargs", {}),
+    }
+    client = given.get("client_kwargs", {}) | ({"region_name": region} if region else {})
     # Other processes write where this one lists, so a cached listing would be stale.
-    return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config)
+    return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config, client_kwargs=client)
 
 
 def _patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
@@ -74,7 +80,7 @@ def _patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenat
         if is_local(path):
             return operation(path, *args, **kwargs)
         from aiohttp import ClientError
-        from botocore.exceptions import BotoCoreError
+        from botocore.exceptions import BotoCoreError, NoCredentialsError
 
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
@@ -84,9 +90,12 @@ def _patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenat
                 raise type(error)(f"{path}: {error}") from None
             except (OSError, BotoCoreError, ClientError) as error:
                 if not _answered.is_set() or time.monotonic() > deadline:
-                    raise OSError(
-                        f"{path} cannot be reached: {error}. Check the server and the AWS_ variables."
-                    ) from None
+                    remedy = (
+                        "Set the AWS_ variables, or FSSPEC_S3_ANON=true for a public bucket."
+                        if isinstance(error, NoCredentialsError)
+                        else "Check the server and the AWS_ variables."
+                    )
+                    raise OSError(f"{path} cannot be reached: {error}. {remedy}") from None
                 time.sleep(1)
             else:
                 _answered.set()
@@ -102,6 +111,16 @@ def _info(path: str) -> dict[str, Any]:
         return filesystem(path).info(path)
     except (FileNotFoundError, NotADirectoryError):
         return {}
+
+
+@_patient
+def region(bucket: str) -> str | None:
+    """The region of `s3://BUCKET`, if its server names one. AWS does so even while it refuses the request."""
+    try:
+        response = filesystem(bucket).call_s3("head_bucket", Bucket=bucket.removeprefix("s3://"))
+    except OSError as error:
+        response = getattr(error.__cause__, "response", {})
+    return response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
 
 
 def exists(path: str) -> bool:
@@ -133,9 +152,7 @@ def sizes(folder: str, depth: int | None = None) -> dict[str, int]:
     """Every file below `folder`, through links too, by its relative path. Hidden files and folders are left out."""
     if not is_local(folder):
         start = len(folder.removeprefix("s3://")) + 1
-        found = {
-            path[start:]: info["size"] for path, info in filesystem(folder).find(folder, depth, detail=True).items()
-        }
+        found = {info["name"][start:]: info["size"] for info in _objects(folder, depth)}
         return {name: size for name, size in sorted(found.items()) if "/." not in f"/{name}"}
 
     def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, int]]:
@@ -150,6 +167,22 @@ def sizes(folder: str, depth: int | None = None) -> dict[str, int]:
                 yield prefix + entry.name, entry.stat().st_size if entry.is_file() else 0
 
     return dict(sorted(walk(folder, "", frozenset())))
+
+
+def _objects(folder: str, depth: int | None) -> Iterator[dict[str, Any]]:
+    """The S3 objects below `folder`. Given a depth, fsspec's `find` would take a prefix that fails for an empty one."""
+    if depth is None:
+        yield from filesystem(folder).find(folder, detail=True).values()
+        return
+    try:
+        entries = filesystem(folder).ls(folder, detail=True)
+    except FileNotFoundError:
+        return
+    for info in entries:
+        if info["type"] != "directory":
+            yield info
+        elif depth > 1 and not info["name"].rpartition("/")[2].startswith("."):
+            yield from _objects(f"s3://{info['name']}", depth - 1)
 
 
 @_patient

@@ -9,10 +9,12 @@ import sys
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
+import fsspec
 import psutil
 import pytest
 
 from tests.making import BIN, wait_until
+from tests.web import gateway
 from tiger_gan.pipeline import cluster, storage
 
 
@@ -113,6 +115,19 @@ def s3_server(tmp_path_factory):
 @pytest.fixture
 def bucket(s3_server):
     return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def s3_rule(s3_server, monkeypatch):
+    """A function that puts a `gateway` before the S3 server, to refuse what another store or a policy would."""
+    with ExitStack() as stack:
+
+        def apply(rule, tls=None, **options):
+            url = stack.enter_context(gateway(s3_server.ports[0], rule, tls))
+            once = {"retries": {"total_max_attempts": 1}}
+            monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": url, "config_kwargs": once, **options})
+
+        yield apply
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import select
 import socket
 import threading
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import BaseRequestHandler
 
@@ -29,6 +30,9 @@ class Handler(BaseHTTPRequestHandler):
                 self.answer(encoded(picture(int(name)), "JPEG"))
             else:
                 self.answer(b"", 404)
+
+    def do_HEAD(self):
+        self.do_GET()
 
     def answer(self, body, status=200, headers=(), sent=None):
         """With `sent`, the connection breaks after so many bytes."""
@@ -65,8 +69,10 @@ class Web(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(host="127.0.0.1"):
+def serving(host="127.0.0.1", tls=None):
     with Web(host) as server:
+        if tls:
+            server.socket, server.url = tls.wrap_socket(server.socket, server_side=True), f"https{server.url[4:]}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server
@@ -91,4 +97,30 @@ def cutting_proxy(port, cuts):
 
     with serving() as server:
         server.RequestHandlerClass = Relay
+        yield server.url
+
+
+@contextmanager
+def gateway(port, rule, tls=None):
+    """Passes requests on to a loopback port, but for those to which `rule` gives a status, an S3 code and headers."""
+
+    class Gate(Handler):
+        def do_GET(self):
+            if refusal := rule(self):
+                status, code, headers = refusal
+                body, self.close_connection = f"<Error><Code>{code}</Code></Error>".encode(), True
+                return self.answer(b"" if self.command == "HEAD" else body, status, {**headers, "Connection": "close"})
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            with closing(HTTPConnection("127.0.0.1", port)) as upstream:
+                upstream.request(
+                    self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}
+                )
+                response = upstream.getresponse()
+                headers = {name: value for name, value in response.getheaders() if name != "Transfer-Encoding"}
+                self.answer(response.read(), response.status, headers)
+
+        do_PUT = do_POST = do_DELETE = do_GET
+
+    with serving(tls=tls) as server:
+        server.RequestHandlerClass = Gate
         yield server.url

@@ -6,24 +6,28 @@ which know the user's proxy and certificates.
 """
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from fsspec.asyn import sync
 
 from .. import storage
 
+log = logging.getLogger(__name__)
 Range = tuple[str, int, int]  # a path, a start and an end
 SIGNED_SECONDS = 300  # botocore renews temporary credentials 10 minutes or more before they end
+REFUSALS = (301, 307, 400, 401, 403)
 
 
 def read_ranges(ranges: list[Range]) -> list[bytes]:
-    """Any that fails is tried again by itself, with `storage`'s patience and messages."""
+    """All are local, or in one bucket. Any that fails is tried again alone, with `storage`'s patience and messages."""
     if storage.is_local(ranges[0][0]):
         return [storage.read(*asked) for asked in ranges]
-    s3, period = storage.filesystem(ranges[0][0]), int(time.time() / SIGNED_SECONDS)
+    bucket = "/".join(ranges[0][0].split("/")[:3])
+    s3, period = storage.filesystem(bucket, _region(bucket)), int(time.time() / SIGNED_SECONDS)
 
     async def all_parts() -> list[bytes | BaseException]:
         addresses = _addresses(s3, period)
@@ -31,6 +35,19 @@ def read_ranges(ranges: list[Range]) -> list[bytes]:
 
     parts = zip(ranges, sync(s3.loop, all_parts), strict=True)
     return [storage.read(*asked) if isinstance(part, BaseException) else part for asked, part in parts]
+
+
+@cache
+def _region(bucket: str) -> str | None:
+    """botocore follows a bucket to its region for its own requests, but signs addresses for the client's."""
+    return storage.region(bucket)
+
+
+@cache
+def _warn_once(bucket: str, status: int) -> None:
+    log.warning(
+        "s3://%s refuses presigned reads (HTTP %d), so its samples load at about half the rate.", bucket, status
+    )
 
 
 @lru_cache(1)
@@ -49,4 +66,6 @@ async def _read(s3: Any, addresses: dict[str, str], path: str, start: int, end: 
         response = await (await s3.get_s3())._endpoint.http_session.send(request)
         if response.status_code == 206:
             return await response.content
+        if response.status_code in REFUSALS:
+            _warn_once(s3.split_path(path)[0], response.status_code)
     return await s3._cat_file(path, start=start, end=end)  # a bucket's policy may refuse signed addresses

@@ -1,3 +1,5 @@
+from urllib.parse import unquote
+
 import pytest
 
 from tiger_gan.pipeline import storage
@@ -7,6 +9,16 @@ from tiger_gan.pipeline.data.ranges import read_ranges
 DATA = bytes(range(256)) * 1000
 SPANS = [(0, 1), (5, 200_000), (255_990, 256_000), (5, 9)]
 EXPECTED = [DATA[start:end] for start, end in SPANS]
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered():
+    for remembered in (ranges._region, ranges._warn_once):
+        remembered.cache_clear()
+
+
+def client(bucket):
+    return storage.filesystem(bucket, storage.region("s3://tests"))
 
 
 def written(folder):
@@ -19,7 +31,7 @@ def test_local_ranges(tmp_path):
 
 
 def test_s3_serves_them_by_an_address_that_is_signed_anew_in_time(bucket, monkeypatch):
-    asked, s3, signed = written(bucket), storage.filesystem(bucket), []
+    asked, s3, signed = written(bucket), client(bucket), []
     sign = s3._url
     monkeypatch.setattr(s3, "_cat_file", None)
     monkeypatch.setattr(s3, "cat_file", None)
@@ -34,13 +46,30 @@ def test_s3_serves_them_by_an_address_that_is_signed_anew_in_time(bucket, monkey
 
 
 def test_a_refused_address_gives_the_bytes_and_not_the_refusal(bucket, monkeypatch):
-    asked, s3 = written(bucket), storage.filesystem(bucket)
+    asked, s3, warnings = written(bucket), client(bucket), []
+    monkeypatch.setattr(ranges.log, "warning", lambda text, *values: warnings.append(text % values))
     unsigned = s3.url(asked[0][0]).partition("?")[0]
     monkeypatch.setattr(ranges, "_addresses", lambda *_: {asked[0][0]: unsigned})
     plain, read = [], s3._cat_file
     monkeypatch.setattr(s3, "_cat_file", lambda path, **span: plain.append(path) or read(path, **span))
     assert read_ranges(asked) == EXPECTED
     assert len(plain) == len(asked)
+    assert [warning.partition(",")[0] for warning in warnings] == ["s3://tests refuses presigned reads (HTTP 403)"]
+
+
+def test_addresses_are_signed_for_the_buckets_region(bucket, s3_rule):
+    asked, reads, where = written(bucket), [], {"x-amz-bucket-region": "eu-west-1"}
+
+    def as_aws(request):
+        if request.command == "GET":
+            reads.append("X-Amz-Signature" in request.path)
+        if "/eu-west-1/s3/" not in unquote(request.path) + request.headers.get("Authorization", ""):
+            return 400, "AuthorizationHeaderMalformed", where
+        return request.path == "/tests" and (403, "AccessDenied", where)  # the keys are for one prefix
+
+    s3_rule(as_aws)
+    assert read_ranges(asked) == EXPECTED
+    assert reads == [True] * len(asked)
 
 
 def test_a_missing_file_is_named(bucket):
