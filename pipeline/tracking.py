@@ -31,6 +31,7 @@ QUIET = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # by default, a call to a server that is down blocks for minutes
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",  # for artifacts on S3, as in `storage.filesystem`
 }
 for _name, _value in QUIET.items():
     os.environ.setdefault(_name, _value)
@@ -41,6 +42,7 @@ from mlflow.entities import Metric, Param, RunTag  # noqa: E402
 log = logging.getLogger(__name__)
 SYNC_SECONDS = 5
 LAST_SYNC_SECONDS = 120
+ARTIFACT_PAUSE_SECONDS = 300  # after a failure: a try at a store that is down can take a minute
 REGISTER_SECONDS = 3600  # between new best models while a job runs: each is a copy of the generator
 
 
@@ -64,6 +66,7 @@ class Mirror:
         self.folder, self.uri = None if named else store, named or _sqlite(store / "mlflow.db")
         self.behind = False
         self._sent: _Sent | None = None
+        self._artifacts_failed_at: float | None = None
 
     @cached_property
     def client(self) -> MlflowClient:
@@ -72,7 +75,7 @@ class Mirror:
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:  # MLflow cannot open a half-made database
                 MlflowClient(_sqlite(Path(scratch, "mlflow.db")))
                 os.replace(Path(scratch, "mlflow.db"), self.folder / "mlflow.db")
-        return MlflowClient(self.uri, self.uri)
+        return MlflowClient(self.uri)
 
     def sync(self) -> Any:
         """Sends what MLflow lacks, and returns its run's `info`."""
@@ -85,21 +88,13 @@ class Mirror:
         )
         self._send_scores(sent)
         self._describe(sent, status)
-        for step in self.run.numbers("samples"):
-            if step > sent.grid:
-                grid = Image.open(BytesIO(storage.read(self.run.grid_path(step))))
-                self.client.log_image(sent.info.run_id, grid, key="samples", step=step, synchronous=True)
-                self.client.log_image(sent.info.run_id, grid, f"grids/{step:08d}.png")
-                self.client.log_image(sent.info.run_id, grid, "samples.png")  # the newest, where it is easy to find
-                self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
-                sent.grid = step
         if status != sent.status:
             if status == "RUNNING":
                 self.client.update_run(sent.info.run_id, status)
             else:
                 self.client.set_terminated(sent.info.run_id, status)
             sent.status = status
-        self._register_best(sent, status)
+        self._try_artifacts(sent, status)
         self._sent = sent
         return sent.info
 
@@ -127,9 +122,50 @@ class Mirror:
                 sent.series[number] = series
             for step, result in series.results.items():
                 scores = {f"{prefix}/{name}": value for name, value in result["scores"].items()}
-                if any((key, step) not in sent.points for key in scores):
-                    self.client.log_dict(sent.info.run_id, result, f"{prefix}/{step:08d}.json")
-                    self._send(sent, _points(scores, step, result["time"]))
+                self._send(sent, _points(scores, step, result["time"]))
+
+    def _try_artifacts(self, sent: "_Sent", status: str) -> None:
+        """Artifacts and models may live on other servers than the metrics, and their trouble holds no metric back."""
+        failed_at = self._artifacts_failed_at
+        if status == "RUNNING" and failed_at is not None and time.monotonic() < failed_at + ARTIFACT_PAUSE_SECONDS:
+            return
+        try:
+            self._send_records(sent)
+            self._send_grids(sent)
+            self._register_best(sent, status)
+            self._artifacts_failed_at = None
+        except Exception as error:  # each store's client raises its own kinds
+            if failed_at is None:
+                log.warning(
+                    "MLflow has the metrics, but did not take an artifact or a model: %s\n"
+                    "All is kept in the run, and `tiger dashboard` sends it later.",
+                    error,
+                )
+            self._artifacts_failed_at = time.monotonic()
+
+    def _send_records(self, sent: "_Sent") -> None:
+        """The config, and each score with its protocol."""
+        if not sent.config:
+            self.client.log_text(sent.info.run_id, storage.read_text(self.run.config_path), "config.yaml")
+            sent.config = True
+        for number, series in sent.series.items():
+            prefix = numbered("eval", number)
+            if number not in sent.results:
+                sent.results[number] = {file.path for file in self.client.list_artifacts(sent.info.run_id, prefix)}
+            for step, result in series.results.items():
+                if (path := f"{prefix}/{step:08d}.json") not in sent.results[number]:
+                    self.client.log_dict(sent.info.run_id, result, path)
+                    sent.results[number].add(path)
+
+    def _send_grids(self, sent: "_Sent") -> None:
+        for step in self.run.numbers("samples"):
+            if step > sent.grid:
+                grid = Image.open(BytesIO(storage.read(self.run.grid_path(step))))
+                self.client.log_image(sent.info.run_id, grid, key="samples", step=step, synchronous=True)
+                self.client.log_image(sent.info.run_id, grid, f"grids/{step:08d}.png")
+                self.client.log_image(sent.info.run_id, grid, "samples.png")  # the newest, where it is easy to find
+                self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
+                sent.grid = step
 
     def _describe(self, sent: "_Sent", status: str) -> None:
         """The run's description, in Markdown. What is indented, such as a note or a path, stays plain text."""
@@ -194,7 +230,6 @@ class Mirror:
             params=[Param(key, value) for key, value in values.items() if key not in had],
             tags=[RunTag(f"resumed.{key}", value) for key, value in values.items() if had.get(key, value) != value],
         )
-        client.log_text(tracked.info.run_id, storage.read_text(self.run.config_path), "config.yaml")
         histories = (client.get_metric_history(tracked.info.run_id, key) for key in tracked.data.metrics)
         return _Sent(tracked, {(p.key, p.step) for history in histories for p in history}, LogFollower(self.run))
 
@@ -212,6 +247,8 @@ class _Sent:
         self.info, self.status, self.points, self.follower = tracked.info, tracked.info.status, points, follower
         self.grid = int(tracked.data.tags.get("tiger.sent_grid", -1))
         self.tags: dict[str, str] = dict(tracked.data.tags)
+        self.config = False  # since this process attached
+        self.results: dict[int, set[str]] = {}  # each series' artifacts
         self.notes: dict[int, str] = {}
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
         self.series: dict[int, Series] = {}

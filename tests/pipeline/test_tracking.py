@@ -4,13 +4,17 @@ import re
 import shutil
 import sys
 import urllib.request
+from pathlib import Path
 
 import numpy as np
+import pytest
+from mlflow import MlflowClient
 
 from tests.making import BIN, SHORT, logged, put, refusal, run_process, tiger, wait_until
 from tests.servers import answers, free_ports, mlflow_server, started
 from tests.tracked import history, only_run
 from tiger_gan import Tiger
+from tiger_gan.pipeline import storage, tracking
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.run import Run
 from tiger_gan.pipeline.tracking import Mirror
@@ -97,3 +101,41 @@ def test_each_protocols_best_generator_is_a_registered_model_that_draws(trained,
     expected = Tiger.load(run / "checkpoints/00000003").generate(["a red bird", "a train"], 2)
     assert abs(np.load(tmp_path / "drawn.npy").astype(int) - np.stack(expected)).max() <= 1
     assert client.get_model_version_by_alias(uri[8:-5], "best2").tags == {"step": "6"}
+
+
+@pytest.fixture
+def scored(trained, tmp_path):
+    """A finished run with one score, and a copy of its store in which the experiment can be made anew."""
+    run = shutil.copytree(trained, tmp_path / "run")
+    client, tracked = only_run(run)
+    client.rename_experiment(tracked.info.experiment_id, "earlier")
+    put(run, {"scores/1/00000003.json": '{"time": 1, "scores": {"fid": 5}, "protocol": {}}'})
+    return Run(str(run)), client
+
+
+def test_artifacts_go_to_s3_and_their_failure_holds_no_metric_back(scored, bucket, monkeypatch):
+    (run, client), warnings = scored, []
+    client.create_experiment("tiger-gan", bucket)
+    monkeypatch.setattr(tracking.log, "warning", lambda text, *_: warnings.append(text))
+    mirror = Mirror(run, load_config("tiny"))
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", "mistyped")
+        patch.setattr("boto3.DEFAULT_SESSION", None)
+        patch.setenv("MLFLOW_S3_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"])  # so that MLflow keeps this client apart
+        mirror.try_sync(), mirror.try_sync()
+    tracked = only_run(Path(run.root))[1]
+    assert [step for step, _ in history(client, tracked, "loss/d")] == [1, 2, 3, 4, 5, 6]
+    assert (history(client, tracked, "eval/fid"), tracked.info.status) == ([(3, 5)], "FINISHED")
+    assert ["did not take an artifact" in warning for warning in warnings] == [True]
+    mirror.sync()
+    sent = storage.sizes(tracked.info.artifact_uri)
+    assert {"config.yaml", "eval/00000003.json", "grids/00000006.png", "models/00000003/MLmodel"} <= set(sent)
+
+
+def test_models_go_to_the_registry_that_the_environment_names(scored, tmp_path, monkeypatch):
+    run, client = scored
+    registry = f"sqlite:///{shutil.copy(f'{run.root}/mlflow/mlflow.db', tmp_path)}"
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", registry)
+    Mirror(run, load_config("tiny")).sync()
+    assert [model.tags for model in MlflowClient(registry, registry).search_model_versions()] == [{"step": "3"}]
+    assert client.search_model_versions() == []
