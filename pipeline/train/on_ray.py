@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import ray.train
 import ray.train.torch
+import torch
 import torch.distributed as dist
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train.backend import Backend
@@ -35,13 +36,18 @@ class Placement:
     workers: int
     gpu: bool
     cpus: int  # for each worker
+    idle: int = 0  # GPUs that neither train nor score
 
 
 def place(config: Config, gpu: bool | None = None) -> Placement:
-    """The most workers that are allowed and fit the cluster now. Ray would wait for ever for what it does not have."""
+    """The most workers that are allowed and fit the cluster now. Ray would wait for ever for what it does not have.
+
+    A job that is under way passes `gpu`, the kind of workers that it has, and takes whatever fits.
+    """
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus, gpus = ([int(node.get(kind, 0)) for node in nodes] for kind in ("CPU", "GPU"))
-    gpu = any(gpus) if gpu is None else gpu
+    starting = gpu is None
+    gpu = any(gpus) and config.train.device != "cpu" if gpu is None else gpu
     room = sum(map(min, cpus, gpus)) - config.eval.gpus if gpu else sum(cpus)
     most = config.parallel.workers or (config.train.groups if gpu else config.parallel.min_workers or 1)
     least = config.parallel.min_workers or config.parallel.workers or 1
@@ -51,8 +57,19 @@ def place(config: Config, gpu: bool | None = None) -> Placement:
             "them. Lower parallel.workers, or add nodes. "
             f"The batch can be shared by {', '.join(map(str, config.train.world_sizes))}."
         )
-    each = 1 if gpu else max(n for n in range(1, max(cpus) + 1) if sum(c // n for c in cpus) >= fitting[-1])
-    return Placement(fitting[-1], gpu, each)
+    workers = fitting[-1]
+    if not gpu:
+        each = max(n for n in range(1, max(cpus) + 1) if sum(c // n for c in cpus) >= workers)
+        return Placement(workers, gpu, each)
+    idle = sum(gpus) - config.eval.gpus - workers
+    unreserved = max(size for size in config.train.world_sizes if size <= min(most, room + config.eval.gpus))
+    if starting and idle and unreserved > workers:
+        raise TigerError(
+            f"With eval.gpus {config.eval.gpus}, {workers} GPUs would train in place of {unreserved}, and {idle} would "
+            "be idle. Set eval.gpus to 0, so that scoring shares the trainers' GPUs, "
+            f"or accept it with --parallel.workers {workers}."
+        )
+    return Placement(workers, gpu, 1, idle)
 
 
 def train_on_ray(loop: Callable[[Ranks], None], config: Config, run: Run) -> None:
@@ -61,6 +78,12 @@ def train_on_ray(loop: Callable[[Ranks], None], config: Config, run: Run) -> Non
     while True:
         before = run.latest_step()
         log.info("Starting %d %s worker(s).", placement.workers, "GPU" if placement.gpu else "CPU")
+        if placement.idle:
+            run.note(
+                f"{placement.idle} of the cluster's GPUs are idle, while {placement.workers} train. Each worker needs "
+                f"a CPU too, and the batch can be shared by {', '.join(map(str, config.train.world_sizes))} workers"
+                f"{f', up to parallel.workers, {config.parallel.workers}' if config.parallel.workers else ''}."
+            )
         try:
             _try(loop, config, run, placement)
         except ray.train.TrainingFailedError as error:
@@ -100,13 +123,24 @@ class _FileRendezvous(TorchConfig):
         return _NoGroup
 
 
+class _Prefixes(FSSpecHandler):
+    def create_dir(self, path: str, recursive: bool) -> None:
+        """S3 has no folders. s3fs would list the whole bucket or create it, which keys for one prefix may not."""
+
+
+def scratch_filesystem(path: str) -> PyFileSystem | None:
+    """What Ray Train reaches `path` through; None leaves a local path to Ray."""
+    return None if storage.is_local(path) else PyFileSystem(_Prefixes(storage.filesystem(path)))
+
+
 def _try(loop: Callable[[Ranks], None], config: Config, run: Run, placement: Placement) -> None:
     private, timeout = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback, config.parallel.timeout
 
     def work() -> None:
         context = ray.train.get_context()
         world = context.get_world_rank(), context.get_world_size()
-        ranks = Ranks(ray.train.torch.get_device(), *world, context.get_local_rank(), context.get_local_world_size())
+        device = ray.train.torch.get_device() if placement.gpu else torch.device("cpu")
+        ranks = Ranks(device, *world, context.get_local_rank(), context.get_local_world_size())
         with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
             ranks.join(
                 timeout, dist.FileStore(broadcast_from_rank_zero(f"{folder}/store"), ranks.size) if private else None
@@ -130,9 +164,7 @@ def _try(loop: Callable[[Ranks], None], config: Config, run: Run, placement: Pla
         run_config=RunConfig(  # type: ignore[arg-type]
             name=uuid.uuid4().hex,
             storage_path=scratch.removeprefix("s3://"),
-            storage_filesystem=None
-            if storage.is_local(scratch)
-            else PyFileSystem(FSSpecHandler(storage.filesystem(scratch))),
+            storage_filesystem=scratch_filesystem(scratch),
             # Ray's own retries would keep a size that may no longer fit.
             failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
         ),

@@ -1,3 +1,4 @@
+import pickle
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -8,35 +9,90 @@ from tests.making import BIN, SHORT, contents, logged, put, run_process, sample_
 from tests.servers import kill_tree, ray_head, ray_node, started
 from tests.tracked import history, only_run
 from tiger_gan import TigerError
-from tiger_gan.pipeline import cluster
+from tiger_gan.pipeline import cluster, storage
 from tiger_gan.pipeline.recipes import load_config
 from tiger_gan.pipeline.run import Run
 
 
-@pytest.mark.parametrize(
-    ("gpus", "flags", "workers"),
-    [
-        ([8, 8], [], 16),
-        ([8, 8], ["--eval.gpus=1"], 8),
-        ([8, 4], [], 8),
-        ([8] * 20, [], 64),
-        ([8, 8], ["--parallel.workers=32", "--parallel.min_workers=4"], 16),
-        ([8, 8], ["--parallel.workers=32"], None),
-        ([1], ["--eval.gpus=1"], None),
-    ],
-)
-def test_the_largest_allowed_size_that_fits_is_taken(monkeypatch, gpus, flags, workers):
+@pytest.fixture
+def on_ray():
     cluster.connect()
     from tiger_gan.pipeline.train import on_ray
 
-    nodes = [{"Alive": True, "Resources": {"CPU": 64, "GPU": count}} for count in gpus]
-    nodes += [{"Alive": True, "Resources": {"CPU": 4}}, {"Alive": False, "Resources": {"CPU": 64, "GPU": 64}}]
-    monkeypatch.setattr(on_ray, "ray", SimpleNamespace(nodes=lambda: nodes))
-    if workers:
-        assert on_ray.place(load_config("cc12m", flags)) == on_ray.Placement(workers, gpu=True, cpus=1)
-    else:
-        with pytest.raises(TigerError, match="can be shared by 1, 2, 4, 8, 16, 32, 64"):
-            on_ray.place(load_config("cc12m", flags))
+    return on_ray
+
+
+@pytest.fixture
+def with_gpus(on_ray, monkeypatch):
+    def pretend(gpus):
+        nodes = [{"Alive": True, "Resources": {"CPU": 64, "GPU": count}} for count in gpus]
+        nodes += [{"Alive": True, "Resources": {"CPU": 4}}, {"Alive": False, "Resources": {"CPU": 64, "GPU": 64}}]
+        monkeypatch.setattr(on_ray, "ray", SimpleNamespace(nodes=lambda: nodes))
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "workers", "idle"),
+    [
+        ([8, 8], [], 16, 0),
+        ([8, 8, 1], ["--eval.gpus=1"], 16, 0),
+        ([8, 8], ["--eval.gpus=8"], 8, 0),
+        ([8, 8], ["--eval.gpus=1", "--parallel.workers=8"], 8, 7),
+        ([8, 4], [], 8, 4),
+        ([8] * 20, [], 64, 96),
+        ([8, 8], ["--parallel.workers=32", "--parallel.min_workers=4"], 16, 0),
+    ],
+)
+def test_the_largest_allowed_size_that_fits_is_taken(on_ray, with_gpus, gpus, flags, workers, idle):
+    with_gpus(gpus)
+    assert on_ray.place(load_config("cc12m", flags)) == on_ray.Placement(workers, gpu=True, cpus=1, idle=idle)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "message"),
+    [
+        ([8, 8], ["--parallel.workers=32"], "can be shared by 1, 2, 4, 8, 16, 32, 64"),
+        ([1], ["--eval.gpus=1"], "can be shared by 1, 2, 4, 8, 16, 32, 64"),
+        ([8, 8], ["--eval.gpus=1"], "8 GPUs would train in place of 16, and 7 would be idle"),
+        ([8, 8], ["--eval.gpus=1", "--parallel.workers=16", "--parallel.min_workers=8"], "7 would be idle"),
+    ],
+)
+def test_a_size_that_does_not_fit_or_that_scoring_would_cut_is_refused(on_ray, with_gpus, gpus, flags, message):
+    with_gpus(gpus)
+    with pytest.raises(TigerError, match=message):
+        on_ray.place(load_config("cc12m", flags))
+
+
+def test_a_job_that_loses_a_gpu_goes_on_and_notes_the_idle_ones(on_ray, with_gpus, monkeypatch, tmp_path):
+    run, sizes = Run(str(tmp_path)), []
+
+    def attempt(loop, config, run, placement):
+        sizes.append(placement.workers)
+        with_gpus([8, 8])
+
+    with_gpus([8, 8, 1])
+    monkeypatch.setattr(on_ray, "_try", attempt)
+    monkeypatch.setattr(on_ray, "stop_is_wanted", lambda: len(sizes) == 2)
+    on_ray.train_on_ray(None, load_config("cc12m", ["--eval.gpus=1"]), run)
+    assert sizes == [16, 8]
+    (note,) = map(run.read_note, run.numbers("notes"))
+    assert note.startswith("7 of the cluster's GPUs are idle, while 8 train.")
+
+
+def test_the_cpu_is_taken_when_asked_for_though_there_are_gpus(on_ray, with_gpus):
+    with_gpus([8, 8])
+    config = load_config("tiny", ["--train.device=cpu", "--parallel.workers=2"])
+    assert on_ray.place(config) == on_ray.Placement(2, gpu=False, cpus=64)
+
+
+def test_ray_trains_folder_needs_no_right_beyond_the_runs_prefix(on_ray, bucket, s3_rule):
+    prefix = bucket.rpartition("/")[2]
+    s3_rule(lambda request: prefix not in request.path and (403, "AccessDenied", {}))
+    filesystem = pickle.loads(pickle.dumps(on_ray.scratch_filesystem(bucket)))  # as a worker gets it
+    settings = on_ray.RunConfig(name="try", storage_path=bucket.removeprefix("s3://"), storage_filesystem=filesystem)
+    assert settings.storage_context.experiment_fs_path == f"tests/{prefix}/try"
+    assert storage.names(f"{bucket}/try")
 
 
 @pytest.mark.long
