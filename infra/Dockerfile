@@ -3,7 +3,15 @@
 FROM python:3.12-slim
 
 # Triton and torch.compile need a compiler; KubeRay's probes use wget.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+# Without libibverbs and its providers, NCCL leaves InfiniBand and RoCE for TCP, and does not say so.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ wget libibverbs1 ibverbs-providers ibverbs-utils \
+    && rm -rf /var/lib/apt/lists/*
+
+# GKE mounts the driver under /usr/local/nvidia. NVIDIA's container toolkit mounts the parts that are named here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ENV PATH=$PATH:/usr/local/nvidia/bin
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 WORKDIR /opt/tiger-gan
 COPY . .

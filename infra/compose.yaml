@@ -1,7 +1,7 @@
 # An MLflow server on PostgreSQL, with its artifacts in an S3 store:
 #   DB_PASSWORD=... S3_SECRET=... docker compose -f infra/compose.yaml up --detach
 # MLflow has no login, so it is published on 127.0.0.1. For a cluster on a network that you trust, also set
-# MLFLOW_ADDRESS to this machine's address there.
+# MLFLOW_ADDRESS to this machine's address there, and MLFLOW_HOST to its name, if clients use one.
 name: tiger-mlflow
 
 x-s3-keys: &s3-keys
@@ -44,7 +44,10 @@ services:
       MLFLOW_S3_ENDPOINT_URL: http://s3:8333
       MLFLOW_DISABLE_TELEMETRY: "true"
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
-      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: http://${MLFLOW_ADDRESS:-127.0.0.1}:5000
+      MLFLOW_SERVER_ALLOWED_HOSTS: >-
+        localhost:*, 127.0.0.1:*, 10.*, 172.*, 192.168.*,
+        ${MLFLOW_ADDRESS:-127.0.0.1}:*, ${MLFLOW_HOST:-localhost}, ${MLFLOW_HOST:-localhost}:*
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: http://${MLFLOW_ADDRESS:-127.0.0.1}:5000,http://${MLFLOW_HOST:-localhost}:5000
     ports: ["${MLFLOW_ADDRESS:-127.0.0.1}:5000:5000"]
     depends_on:
       db: {condition: service_healthy}

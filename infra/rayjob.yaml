@@ -1,5 +1,6 @@
 # Pretraining on 2 nodes of 8 GPUs, for KubeRay. Set the image and the bucket, and make the secret `tiger-gan`
 # with the AWS_ variables and MLFLOW_TRACKING_URI. Then:  kubectl apply -f infra/rayjob.yaml
+# Rename `rdma/ib` to what `kubectl describe node` lists. Without InfiniBand or RoCE, remove the lines marked RDMA.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -42,5 +43,19 @@ spec:
               - name: worker
                 image: *image
                 envFrom: *secret
+                env: # RDMA
+                  - {name: NCCL_NET, value: IB} # RDMA: NCCL then fails, where it would fall back to TCP
+                securityContext: # RDMA
+                  runAsUser: 0 # RDMA: an added capability reaches no other user
+                  capabilities: {drop: [ALL], add: [IPC_LOCK]} # RDMA: NCCL locks its buffers in memory
                 resources:
-                  limits: {cpu: 64, memory: 256Gi, nvidia.com/gpu: 8}
+                  limits:
+                    cpu: 64
+                    memory: 256Gi
+                    nvidia.com/gpu: 8
+                    rdma/ib: 1 # RDMA
+                volumeMounts:
+                  - {name: shared-memory, mountPath: /dev/shm}
+            volumes:
+              - name: shared-memory # for NCCL and Ray's object store; a container's own is 64 MB
+                emptyDir: {medium: Memory}

@@ -3,6 +3,8 @@
 # From the project's folder:  sbatch --gpus 1 --dependency after:TRAINING_JOB launch/eval.sbatch RUN --data COCO
 #SBATCH --job-name=tiger-eval
 #SBATCH --ntasks=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=32G
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@60

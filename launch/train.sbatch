@@ -4,6 +4,8 @@
 #SBATCH --job-name=tiger
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive does not grant:
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@300

@@ -14,14 +14,16 @@ AuthInfo=socket={folder}/munge.socket
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 MpiDefault=none
 MailProg=/bin/true
 StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/ctld.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmdSpoolDir={folder}/spool-%n
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=1
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7002 CPUs=1
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=8 RealMemory=65536
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7002 CPUs=8 RealMemory=65536
 PartitionName=all Nodes=n1,n2 Default=YES State=UP
 """
 # Without one address besides loopback, name look-ups for 127.0.0.1 fail.

@@ -72,3 +72,11 @@ def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored
     assert [record["step"] for record in logged(run)] == list(range(1, 41))
     tiger("train", *command, folder / "whole", "--train.steps", 10)  # later, the GAN has magnified the rounding
     assert losses(run)[:10] == pytest.approx(losses(folder / "whole"), rel=1e-3)
+
+
+def test_the_sbatch_jobs_get_memory_and_cpus(tmp_path_factory):
+    with slurm(folder := tmp_path_factory.mktemp("slurm")) as do:
+        for script, cpus, memory in (("train", 8, "64G"), ("eval", 8, "32G")):
+            job = do("sbatch", "--parsable", "--output", folder / "job.log", f"launch/{script}.sbatch", "--help")
+            wait_until(lambda job=job: "JobState=PENDING" not in do("scontrol", "show", "job", job), 60, 0.2)
+            assert f"TRES=cpu={cpus},mem={memory}," in do("scontrol", "show", "job", job)
