@@ -124,6 +124,7 @@ def s3_rule(s3_server, monkeypatch):
 
         def apply(rule, tls=None, **options):
             url = stack.enter_context(gateway(s3_server.ports[0], rule, tls))
+            monkeypatch.setattr(storage, "OUTAGE_SECONDS", 10)
             once = {"retries": {"total_max_attempts": 1}}
             monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": url, "config_kwargs": once, **options})
 

@@ -1,10 +1,19 @@
+import os
 import re
+import sys
 
 import pytest
 
 from tests.making import BIN, ROOT, SHORT, coco_folder, logged, put, run_process, sample_tar, tiger
 from tests.servers import ray_head
 from tests.tracked import history, only_run
+
+PRIORITY = """
+import os
+from tiger_gan.pipeline import cluster
+ray = cluster.connect()
+print("worker:", *ray.get(ray.remote(lambda: (os.nice(0), os.environ["OMP_WAIT_POLICY"])).remote()))
+"""
 
 
 def test_a_submitted_job_shards_trains_on_two_workers_scores_and_fills_mlflow(tmp_path):
@@ -17,6 +26,9 @@ def test_a_submitted_job_shards_trains_on_two_workers_scores_and_fills_mlflow(tm
     with ray_head(tmp_path, cpus=2) as (environment, _):
         submit = [BIN / "ray", "job", "submit", "--working-dir", ".", "--", "launch/pretrain_cc12m.py"]
         output = run_process(*submit, *flags, env=environment, cwd=ROOT).stdout
+        own = ["--runtime-env-json", '{"env_vars": {"OMP_WAIT_POLICY": "ACTIVE"}}']
+        probe = run_process(*submit[:3], *own, "--", sys.executable, "-c", PRIORITY, env=environment).stdout
+    assert f"worker: {os.nice(0)} ACTIVE" in probe  # the node's priority, and the job's own variable
     assert "Starting 2 CPU worker(s)" in output
     assert re.search(r"step 6 +fd_dinov2 .* parameters \d+ +data 40 +seconds_per_picture 0\.\d", output)
     client, tracked = only_run(run)
