@@ -160,10 +160,14 @@ class Mirror:
     def _send_grids(self, sent: "_Sent") -> None:
         for step in self.run.numbers("samples"):
             if step > sent.grid:
-                grid = Image.open(BytesIO(storage.read(self.run.grid_path(step))))
-                self.client.log_image(sent.info.run_id, grid, key="samples", step=step, synchronous=True)
-                self.client.log_image(sent.info.run_id, grid, f"grids/{step:08d}.png")
-                self.client.log_image(sent.info.run_id, grid, "samples.png")  # the newest, where it is easy to find
+                png = storage.read(self.run.grid_path(step))
+                self.client.log_image(
+                    sent.info.run_id, Image.open(BytesIO(png)), key="samples", step=step, synchronous=True
+                )
+                with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # `log_image` would encode each anew
+                    for name in (f"grids/{step:08d}.png", "samples.png"):  # the newest, where it is easy to find
+                        storage.write(f"{folder}/{name}", png)
+                    self.client.log_artifacts(sent.info.run_id, folder)
                 self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
                 sent.grid = step
 

@@ -130,6 +130,7 @@ def test_artifacts_go_to_s3_and_their_failure_holds_no_metric_back(scored, bucke
     mirror.sync()
     sent = storage.sizes(tracked.info.artifact_uri)
     assert {"config.yaml", "eval/00000003.json", "grids/00000006.png", "models/00000003/MLmodel"} <= set(sent)
+    assert storage.read(f"{tracked.info.artifact_uri}/samples.png") == storage.read(run.grid_path(6))
 
 
 def test_models_go_to_the_registry_that_the_environment_names(scored, tmp_path, monkeypatch):
