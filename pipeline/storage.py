@@ -187,7 +187,13 @@ def _objects(folder: str, depth: int | None) -> Iterator[dict[str, Any]]:
 
 @_patient
 def read(path: str, start: int | None = None, end: int | None = None) -> bytes:
-    return filesystem(path).cat_file(path, start=start, end=end)
+    if not is_local(path):
+        return filesystem(path).cat_file(path, start=start, end=end)
+    # Through fsspec, this would be a quarter of the time for which the loader holds the GIL.
+    with open(os.path.expanduser(path), "rb") as file:
+        if start:
+            file.seek(start)
+        return file.read(-1 if end is None else end - (start or 0))
 
 
 def read_text(path: str) -> str:
