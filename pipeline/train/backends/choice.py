@@ -15,7 +15,7 @@ def make_learner(module: nn.Module, rate: float, second_order: bool, config: Con
         from .zero_config import engine_config
 
         zero = (settings := engine_config(config, ranks.size))["zero_optimization"]
-        # Under stage 3 a second backward pass crashes, and a lone rank's weights, which need no sharding, are unaligned.
+        # Stage 3 crashes in a second backward pass, and leaves the weights of a lone rank unaligned.
         if second_order or ranks.size == 1:
             zero["stage"] = min(zero["stage"], 2)
         return (Zero3 if zero["stage"] == 3 else Zero)(module, rate, ranks, settings)
