@@ -18,9 +18,9 @@ import torch
 import webdataset
 from torchvision import transforms
 
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.loader import batches
 from tiger_gan.pipeline.data.shards import Shards, tar_path
-from tiger_gan.pipeline.recipes import load_config
 
 BATCH, BATCHES, TURNS = 64, 32, 4
 

@@ -58,9 +58,9 @@ def time_plan(source: str, out: str) -> dict[str, float]:
 
 
 def time_load(root: str, ranks: str) -> dict[str, float]:
+    from tiger_gan.pipeline.config.recipes import load_config
     from tiger_gan.pipeline.data.loader import batches
     from tiger_gan.pipeline.data.shards import Shards
-    from tiger_gan.pipeline.recipes import load_config
 
     imports, began, shards = peak_gigabytes(), time.perf_counter(), Shards(root)
     shards.check_files()

@@ -27,21 +27,21 @@ from safetensors.torch import save
 from tests.inception import write_clean
 from tiger_gan import Tiger
 from tiger_gan.pipeline.bench.timing import with_random_networks, write_photographs
-from tiger_gan.pipeline.chance import Purpose, generator
-from tiger_gan.pipeline.config import Config
+from tiger_gan.pipeline.config.metrics import METRICS
+from tiger_gan.pipeline.config.recipes import load_config, with_flags
+from tiger_gan.pipeline.config.schema import Config
 from tiger_gan.pipeline.data.sources import open_source
-from tiger_gan.pipeline.evaluate.command import held_out
+from tiger_gan.pipeline.distributed.ranks import best_device
 from tiger_gan.pipeline.evaluate.metrics import Gaussian, frechet_distance
 from tiger_gan.pipeline.evaluate.pool import Pool
+from tiger_gan.pipeline.evaluate.reference import held_out
 from tiger_gan.pipeline.evaluate.scorer import Scorer
 from tiger_gan.pipeline.evaluate.worker import BATCH
-from tiger_gan.pipeline.metrics import METRICS
-from tiger_gan.pipeline.pretrained import load_text_encoder, text_identity
-from tiger_gan.pipeline.recipes import load_config, with_flags
-from tiger_gan.pipeline.run import find_checkpoint
-from tiger_gan.pipeline.train.checkpoint import MARKER, Checkpoint, save_parts
-from tiger_gan.pipeline.train.networks import build_generator
-from tiger_gan.pipeline.train.ranks import best_device
+from tiger_gan.pipeline.networks.build import build_generator
+from tiger_gan.pipeline.networks.pretrained import load_text_encoder, text_identity
+from tiger_gan.pipeline.rng import Purpose, generator
+from tiger_gan.pipeline.runs.checkpoint import MARKER, Checkpoint, save_parts
+from tiger_gan.pipeline.runs.run import find_checkpoint
 
 COCO_IMAGES = 40_504  # of its validation split, against which `cc12m` is scored
 WORDS = "a red blue small old train bird man woman dog leaves sits on near the station table street with two"

@@ -33,10 +33,10 @@ def rank(shards: str, folder: Path) -> None:
     import torch
     import torch.distributed as dist
 
-    from tiger_gan.pipeline.cluster import loopback_collectives
+    from tiger_gan.pipeline.config.recipes import load_config
     from tiger_gan.pipeline.data.loader import batches
     from tiger_gan.pipeline.data.shards import Shards
-    from tiger_gan.pipeline.recipes import load_config
+    from tiger_gan.pipeline.distributed.cluster import loopback_collectives
 
     os.environ.update(loopback_collectives())
     dist.init_process_group("gloo", f"file://{folder}/store", rank=int(os.environ["RANK"]), world_size=RANKS)

@@ -1,70 +1,11 @@
-"""A generator as a model in MLflow's registry, which `mlflow.pyfunc.load_model` opens."""
+"""Loads a model from MLflow's registry. Stored models name this module, so it cannot move."""
 
-import re
-import tempfile
-import warnings
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-from .export import export
-from .run import Run
-from .train.checkpoint import Checkpoint
 
-# The package's own code goes with the model, since it is on no registry.
-NEEDS = (
-    "torch",
-    "torchvision",
-    "open_clip_torch",
-    "timm",
-    "pydantic",
-    "ruamel.yaml",
-    "fsspec",
-    "psutil",
-    "mlflow",
-    "braceexpand",
-)
-warnings.filterwarnings("ignore", message=".*An input example was not provided")  # one would draw, in the job
-
-
-def model_name(run: Run) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9_-]+', '-', run.root.rpartition('/')[2])[:40]}-{run.facts()['id'][:6]}"
-
-
-def register(client: Any, info: Any, run: Run, step: int, alias: str, description: str) -> None:
-    """Makes `alias` name the version that holds this step."""
-    import mlflow.pyfunc
-    from mlflow.models import ModelSignature
-    from mlflow.types import ParamSchema, ParamSpec
-
-    name, place = model_name(run), f"models/{step:08d}"
-    if not client.search_registered_models(f"name = '{name}'"):
-        client.create_registered_model(
-            name, description="Give `predict` prompts. It returns (n, height, width, 3) bytes."
-        )
-    found = [v for v in client.search_model_versions(f"name = '{name}'") if v.tags.get("step") == str(step)]
-    if not found:
-        with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
-            export(Checkpoint(run.checkpoint_path(step)), f"{folder}/export")
-            mlflow.pyfunc.save_model(
-                f"{folder}/model",
-                loader_module=__name__,
-                data_path=f"{folder}/export",
-                code_paths=[str(Path(__file__).parents[1])],
-                pip_requirements=[f"{package}=={version(package).partition('+')[0]}" for package in NEEDS],
-                signature=ModelSignature(
-                    params=ParamSchema([ParamSpec("seed", "long", 0), ParamSpec("count", "long", 1)])
-                ),
-            )
-            client.log_artifacts(info.run_id, f"{folder}/model", place)
-        source, tags = f"{info.artifact_uri}/{place}", {"step": str(step)}
-        found = [client.create_model_version(name, source, info.run_id, tags, description=description)]
-    client.set_registered_model_alias(name, alias, found[0].version)
-
-
-class _Painter:
+class _Model:
     def __init__(self, path: str) -> None:
-        from .drawing import Tiger
+        from .inference.sampler import Tiger
 
         self.tiger = Tiger.load(path)
 
@@ -79,5 +20,5 @@ class _Painter:
         return np.stack(self.tiger.generate(list(table.iloc[:, 0]), **(params or {})))  # type: ignore[arg-type]
 
 
-def _load_pyfunc(path: str) -> _Painter:
-    return _Painter(path)
+def _load_pyfunc(path: str) -> _Model:
+    return _Model(path)

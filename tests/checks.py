@@ -1,6 +1,6 @@
 """Comparisons that cannot pass on nothing."""
 
-from tiger_gan.pipeline.run import find_checkpoint
+from tiger_gan.pipeline.runs.run import find_checkpoint
 
 
 def assert_near(found, expected, tolerance, name=""):

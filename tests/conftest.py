@@ -67,6 +67,6 @@ def web(monkeypatch):
     from tests.web import serving
 
     monkeypatch.setattr("tiger_gan.pipeline.data.download.PAUSES", (0.01, 0.01))
-    monkeypatch.setattr("tiger_gan.pipeline.streams.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("tiger_gan.pipeline.storage.streams.PAUSE_SECONDS", 0)
     with serving() as server:
         yield server

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from tests.making import ROOT
-from tiger_gan.pipeline import cli, cluster
-from tiger_gan.pipeline.train.ranks import Ranks
+from tiger_gan.pipeline import cli
+from tiger_gan.pipeline.distributed import cluster
+from tiger_gan.pipeline.distributed.ranks import Ranks
 
 CONTEXT = multiprocessing.get_context("forkserver")
-SLOW = ["train.loop", "train.backends.fsdp", "train.backends.zero", "tracking"]
+SLOW = ["train.loop", "distributed.backends.fsdp", "distributed.backends.zero", "tracking.mirror"]
 CONTEXT.set_forkserver_preload([__name__, *(f"tiger_gan.pipeline.{name}" for name in SLOW)])
 
 

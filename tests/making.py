@@ -19,9 +19,9 @@ from PIL import Image
 from tiger_gan.pipeline import cli
 from tiger_gan.pipeline.data.loader import Batch
 from tiger_gan.pipeline.data.shards import Shards
-from tiger_gan.pipeline.fastpath import randomised
-from tiger_gan.pipeline.tokens import tokenize
-from tiger_gan.pipeline.train.networks import build_discriminator, build_generator
+from tiger_gan.pipeline.data.tokens import tokenize
+from tiger_gan.pipeline.networks.build import build_discriminator, build_generator
+from tiger_gan.pipeline.networks.fastpath import randomised
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

@@ -15,7 +15,8 @@ import pytest
 
 from tests.making import BIN, wait_until
 from tests.web import gateway
-from tiger_gan.pipeline import cluster, storage
+from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.distributed import cluster
 
 
 def free_ports(count):

@@ -11,13 +11,13 @@ from tests.checks import assert_near
 from tests.making import random_batch, random_state
 from tests.mock_gpu.probe import BACKENDS
 from tiger_gan import Tiger
-from tiger_gan.pipeline import cluster
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.loader import Batch
-from tiger_gan.pipeline.fastpath import FastPath
-from tiger_gan.pipeline.pretrained import load_frozen
-from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.distributed import cluster
+from tiger_gan.pipeline.distributed.ranks import Ranks
+from tiger_gan.pipeline.networks.fastpath import FastPath
+from tiger_gan.pipeline.networks.pretrained import load_frozen
 from tiger_gan.pipeline.train.gan import Gan
-from tiger_gan.pipeline.train.ranks import Ranks
 from tiger_gan.pipeline.train.step_check import checked_path
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it takes a GPU, and `make test-gpu`")

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from ruamel.yaml import YAML
 
 from tests.making import ROOT, tiger
-from tiger_gan.pipeline import job
+from tiger_gan.pipeline.jobs import training as job
 
 PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
 

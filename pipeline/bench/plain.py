@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.towers import Features, crop
-from ..config import Train
+from ..config.schema import Train
 from ..data.loader import Batch
-from ..pretrained import Frozen
-from ..tokens import padded
+from ..data.tokens import padded
+from ..networks.pretrained import Frozen
 
 
 def lrelu(x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import Config
+from ..config.schema import Config
 
 DEVICES = (1, 8, 16, 32, 64)
 NODE = 8  # devices

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from typing import Any
 
-from ..config import Config
-from ..recipes import dump_config
-from ..run import LogFollower, Run, find_checkpoint
+from ..config.recipes import dump_config
+from ..config.schema import Config
+from ..runs.run import LogFollower, Run, find_checkpoint
 from .projection import Costs, project
 from .timing import Stages
 

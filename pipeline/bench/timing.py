@@ -18,23 +18,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..config import Config
+from ..config.recipes import with_flags
+from ..config.schema import Config
 from ..data.loader import Batch, batches
 from ..data.options import Options
 from ..data.plan import plan
 from ..data.sharding import shard
 from ..data.shards import Shards
-from ..drawing import Tiger, sampling_path
+from ..distributed.launcher import join_world
+from ..distributed.ranks import best_device
 from ..evaluate.extractors import load_extractor
 from ..evaluate.inception import random_inception
 from ..evaluate.selection import load_metrics
-from ..job import GRID_PROMPTS
-from ..pretrained import Frozen, load_frozen
-from ..recipes import with_flags
+from ..inference.sampler import Tiger, sampling_path
+from ..jobs.training import GRID_PROMPTS
+from ..networks.build import build_discriminator, build_generator
+from ..networks.pretrained import Frozen, load_frozen
 from ..train.gan import Gan
-from ..train.launcher import join_world
-from ..train.networks import build_discriminator, build_generator
-from ..train.ranks import best_device
 from ..train.recorder import grid_images
 from ..train.step_check import checked_path, made_up_batch
 from . import plain

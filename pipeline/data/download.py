@@ -16,7 +16,7 @@ from urllib.parse import quote, urljoin, urlsplit
 import aiohttp
 from yarl import URL
 
-from ..streams import is_transient
+from ..storage.streams import is_transient
 from .options import Fetching
 from .sources.rows import Rejected, Row
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from .. import cluster, storage
+from .. import storage
+from ..distributed import cluster
 from ..errors import TigerError
-from ..grid import captioned_grid, png
 from ..progress import Progress
+from .grid import captioned_grid, png
 from .manifest import summary
 from .shards import Shards, fingerprint, read_shard
 
@@ -59,7 +60,7 @@ def _verify(root: str, entry: dict[str, Any]) -> Counter[int] | str:
 
 
 def _sampled(shards: Shards, sheet: str) -> Iterator[str]:
-    from ..tokens import CONTEXT, token_numbers
+    from .tokens import CONTEXT, token_numbers
 
     samples = shards.some(TOKENIZED)
     captions = [caption for sample in samples for caption in sample.captions]

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..chance import Purpose, generator
-from ..cluster import cores
-from ..config import Config
-from ..tokens import tokenize
+from ..config.schema import Config
+from ..distributed.cluster import cores
+from ..rng import Purpose, generator
 from .order import Order
 from .shards import Sample, Shards
+from .tokens import tokenize
 
 T = TypeVar("T")
 Tokenize = Callable[[Sequence[str]], Tensor]

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..chance import Purpose, generator
+from ..rng import Purpose, generator
 
 BLOCK = 16  # samples; smaller where the data would have fewer than MIN_BLOCKS
 MIN_BLOCKS = 4096

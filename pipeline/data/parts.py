@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import cluster, storage, streams
+from .. import storage
+from ..distributed import cluster
+from ..storage import streams
+from .images import for_shard
 from .options import Options
-from .pictures import for_shard
 from .recaption import Lookup
 from .receipts import MARKS, Receipt, marks_path, receipt_path
 from .shards import Sample, write_shard

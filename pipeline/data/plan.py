@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from .. import cluster, lease, storage
+from .. import storage
+from ..distributed import cluster
 from ..errors import TigerError
 from ..progress import Progress
+from ..storage import lease
 from .options import Options
 from .recaption import SideTable
 from .receipts import Receipt, read_receipts

@@ -13,9 +13,10 @@ from itertools import islice
 
 import numpy as np
 
-from .. import storage, streams
+from .. import storage
 from ..errors import TigerError
-from .ranges import read_ranges
+from ..storage import streams
+from ..storage.ranges import read_ranges
 from .sources.columns import KEY, URL, Columns
 from .sources.rows import PICTURE_SUFFIXES, Row, Source, batched, real_captions, short_hash, suffix
 from .sources.tables import read_captions

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import cluster, lease, storage
+from .. import storage
+from ..distributed import cluster
 from ..errors import TigerError
 from ..progress import Progress
+from ..storage import lease
 from . import manifest, placeholders
 from .parts import PartWriter
 from .plan import Plan

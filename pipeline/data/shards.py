@@ -12,11 +12,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .. import storage, streams
-from ..chance import Purpose, generator
+from .. import storage
 from ..errors import TigerError
+from ..rng import Purpose, generator
+from ..storage import streams
+from ..storage.ranges import Range, read_ranges
 from .options import Options
-from .ranges import Range, read_ranges
 
 FORMAT = 1
 BLOCK = 512  # a tar header's size, and the unit that files are padded to

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from ..chance import Purpose, generator
-from ..config import Eval
+from ..config.schema import Eval
 from ..errors import TigerError
+from ..rng import Purpose, generator
 from .metrics import CANDIDATES
 
 DEFAULT_SAMPLES = 30_000

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config import Eval
+from ..config.schema import Eval
 from ..errors import TigerError
-from ..pretrained import identity, load_network, text_tower, vision_tower
+from ..networks.pretrained import identity, load_network, text_tower, vision_tower
 from .precision import computing_in, precision_on
 
 Features = dict[str, Tensor]  # an extractor's key -> one row for each image or caption

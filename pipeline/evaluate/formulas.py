@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..chance import Purpose, generator
+from ..rng import Purpose, generator
 from . import metrics
 from .metrics import Gaussian
 

@@ -16,8 +16,9 @@ from cleanfid.inception_torchscript import InceptionV3W
 from filelock import FileLock
 from torch import Tensor, nn
 
-from .. import storage, streams
+from .. import storage
 from ..errors import TigerError
+from ..storage import streams
 from .extractors import FeatureExtractor, resize
 
 SIZE, FEATURES = 299, 2048

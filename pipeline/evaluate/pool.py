@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from .. import cluster, plugins
-from ..config import Config
+from .. import plugins
+from ..config.metrics import METRICS
+from ..config.schema import Config
+from ..distributed import cluster
 from ..errors import TigerError
-from ..metrics import METRICS
 from .selection import load_metrics, module_of
 from .worker import Identities, Worker, check_same
 

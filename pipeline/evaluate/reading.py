@@ -16,7 +16,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from .. import storage
-from ..data.pictures import square
+from ..data.images import square
 from ..data.sources.rows import Rejected, Row, batched
 from .extractors import Features
 

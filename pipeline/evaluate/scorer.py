@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from .. import storage
-from ..config import Config
+from ..config.schema import Config
+from ..data.prompts import read_prompts
 from ..data.sources.rows import Part, Source
 from ..errors import TigerError
 from ..progress import Progress
-from ..prompts import read_prompts
-from ..train.checkpoint import Checkpoint
+from ..runs.checkpoint import Checkpoint
 from .captions import Captions
 from .extractors import Features, joined
 from .formulas import MetricInputs

@@ -8,8 +8,8 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from ..config.metrics import METRICS, Metric, Need
 from ..errors import TigerError
-from ..metrics import METRICS, Metric, Need
 from ..plugins import load_object
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from .. import storage
 from ..errors import Damaged
-from ..run import Run
-from ..scores import Series, begin_series
-from ..train.checkpoint import Checkpoint
+from ..runs.checkpoint import Checkpoint
+from ..runs.run import Run
+from ..runs.scores import Series, begin_series
 from .scorer import Scorer
 
 log = logging.getLogger(__name__)

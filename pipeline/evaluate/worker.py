@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from .. import plugins
-from ..chance import Purpose, generator
-from ..config import Config
+from ..config.schema import Config
 from ..data.sources.rows import Part, batched
-from ..drawing import Tiger, load_text
+from ..distributed.graphs import WARM_CALLS
+from ..distributed.ranks import best_device
 from ..errors import TigerError
-from ..graphs import WARM_CALLS
-from ..train.checkpoint import Checkpoint
+from ..inference.sampler import Tiger, load_text
+from ..rng import Purpose, generator
+from ..runs.checkpoint import Checkpoint
 from ..train.family import family_of
-from ..train.ranks import best_device
 from .extractors import FeatureExtractor, Features, joined, load_extractor
 from .formulas import MetricInputs
 from .precision import true_fp32

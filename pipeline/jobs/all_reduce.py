@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import cluster
-from ..config import Config
+from ..config.schema import Config
+from ..distributed import cluster
+from ..distributed.launcher import launched_device
+from ..distributed.ranks import Ranks
 from ..errors import TigerError
-from ..train.launcher import launched_device
-from ..train.ranks import Ranks
 from .findings import Degraded
 from .nodes import on_nodes, ray_nodes
 

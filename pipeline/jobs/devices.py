@@ -5,9 +5,9 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from ..config import Config
+from ..config.schema import Config
 from ..errors import TigerError
-from ..run import Run
+from ..runs.run import Run
 
 # Images x the generator's (size x width) squared. It is 3,700 images of `cc12m`, or two hours on two cores.
 MAX_CPU_WORK = 10**12

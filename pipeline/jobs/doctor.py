@@ -12,15 +12,15 @@ from functools import partial
 
 import torch
 
-from .. import lease
-from ..config import Config
+from ..config.recipes import with_flags
+from ..config.schema import Config
 from ..data.shards import Shards
+from ..distributed.launcher import join_world, launched_rank
+from ..distributed.ranks import Ranks
 from ..errors import TigerError
 from ..evaluate.pool import working
-from ..recipes import with_flags
-from ..run import Run
-from ..train.launcher import join_world, launched_rank
-from ..train.ranks import Ranks
+from ..runs.run import Run
+from ..storage import lease
 from . import all_reduce, probes, weights
 from .findings import Finding, attempt
 from .nodes import on_nodes, ray_nodes
@@ -191,7 +191,7 @@ class Doctor:
             self._report(Finding("skip", "all-reduce", "there is one worker"))
 
     def _mlflow(self) -> str:
-        from ..tracking import Mirror
+        from ..tracking.mirror import Mirror
 
         mirror, name = Mirror(self.job.run, self.job.config), self.job.config.tracking.experiment
         if mirror.uri.startswith("sqlite"):  # to open it would be to make it

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .. import cluster, plugins
+from .. import plugins
+from ..distributed import cluster
 
 T = TypeVar("T")
 

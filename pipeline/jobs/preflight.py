@@ -5,17 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from .. import cluster, plugins, storage
-from ..config import Config
+from .. import plugins, storage
+from ..config.schema import Config
 from ..data.options import Options
 from ..data.plan import Plan, plan
 from ..data.shards import Shards, is_sharded
 from ..data.sources.rows import Source
+from ..distributed import cluster
+from ..distributed.backends.zero_config import engine_config
+from ..distributed.launcher import check_world, launched_rank, launched_size
 from ..errors import TigerError
-from ..evaluate.command import held_out
-from ..run import Run
-from ..train.backends.zero_config import engine_config
-from ..train.launcher import check_world, launched_rank, launched_size
+from ..evaluate.reference import held_out
+from ..runs.run import Run
 from ..train.starting import check_start
 from . import devices, weights
 from .nodes import on_nodes, ray_nodes
@@ -95,7 +96,7 @@ class Preflight:
         return found.layout + (f", split {found.split}" if found.split else "")
 
     def check_names(self) -> str:
-        from ..pretrained import check_name
+        from ..networks.pretrained import check_name
 
         for name in (names := sorted(weights.tower_names(self.config))):
             check_name(name)
@@ -111,7 +112,7 @@ class Preflight:
         if self.on_ray:
             cluster.connect()
             self.connected = True
-            from ..train.on_ray import place
+            from .on_ray import place
 
             placement = place(self.config)
             self.workers, self.gpu = placement.workers, placement.gpu

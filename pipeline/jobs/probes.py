@@ -16,17 +16,17 @@ from pathlib import Path
 import torch
 
 from .. import storage
-from ..config import Config, Eval
+from ..config.schema import Config, Eval
+from ..data.images import for_shard
 from ..data.loader import batches
 from ..data.options import Options
-from ..data.pictures import for_shard
+from ..data.prompts import read_prompts
 from ..data.shards import Sample, Shards
 from ..data.sources.rows import Rejected, Source
+from ..distributed.launcher import launched_device, launched_rank
 from ..errors import TigerError
 from ..evaluate.captions import Captions
-from ..prompts import read_prompts
-from ..run import Run
-from ..train.launcher import launched_device, launched_rank
+from ..runs.run import Run
 from .devices import check_gpu, driver_version, why_no_gpu
 from .findings import Degraded
 

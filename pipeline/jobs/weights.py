@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
-from ..config import Config
-from ..metrics import METRICS
-from ..run import Run
+from ..config.metrics import METRICS
+from ..config.schema import Config
+from ..runs.run import Run
 
 
 def tower_names(config: Config) -> set[str]:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import Config
-from ..drawing import Tiger
-from ..fastpath import FastPath
-from ..pretrained import Frozen
+from ..config.schema import Config
+from ..distributed.ranks import Ranks
+from ..inference.sampler import Tiger
+from ..networks.fastpath import FastPath
+from ..networks.pretrained import Frozen
 from .gan import Gan
-from .ranks import Ranks
 from .step_check import checked_path
 from .trainer import Trainer
 

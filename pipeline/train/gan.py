@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ...models.objective import Generated, Term, discriminator_terms, generator_terms, mutual_information, weighted_sum
 from ...models.towers import Features
-from ..config import Config
+from ..config.schema import Config
 from ..data.loader import Batch
+from ..distributed.backends.learner import Tensors
+from ..networks.build import build_discriminator, build_generator
+from ..networks.pretrained import Frozen
 from ..plugins import load_object
-from ..pretrained import Frozen
-from .backends.learner import Tensors
-from .networks import build_discriminator, build_generator
 from .trainer import Trained, Trainer
 
 

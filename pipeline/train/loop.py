@@ -3,22 +3,22 @@
 import time
 from collections.abc import Sequence
 
-from .. import cluster
-from ..config import Config
+from ..config.schema import Config
 from ..data.loader import batches
 from ..data.shards import Shards
-from ..drawing import load_text
+from ..distributed import cluster
+from ..distributed.backends.learner import Tensors
+from ..distributed.ranks import Ranks
 from ..errors import TigerError
-from ..pretrained import Frozen, check_identity, load_frozen
-from ..run import Run
-from .backends.learner import Tensors
-from .checkpoint import Checkpoint
+from ..inference.sampler import load_text
+from ..networks.pretrained import Frozen, check_identity, load_frozen
+from ..runs.checkpoint import Checkpoint
+from ..runs.run import Run
 from .family import family_of
-from .guard import Guard
 from .meter import Meter
-from .ranks import Ranks
 from .recorder import Recorder
 from .starting import check_start, first_state
+from .watchdog import Guard
 
 STREAK = 10  # skipped steps in a row that end a run
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import torch
 
-from .backends.learner import Tensors
-from .ranks import Ranks
+from ..distributed.backends.learner import Tensors
+from ..distributed.ranks import Ranks
 
 STEPS_AHEAD = 2  # that the host may have queued on the GPU
 

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 
 from .. import storage
-from ..config import Config
+from ..config.schema import Config
+from ..data.grid import PER_PROMPT, captioned_grid, png
 from ..data.shards import Shards
-from ..fastpath import FastPath
-from ..grid import PER_PROMPT, captioned_grid, png
-from ..pretrained import Frozen
-from ..run import Run
-from .backends.learner import Tensors
-from .checkpoint import save_checkpoint
+from ..distributed.backends.learner import Tensors
+from ..distributed.ranks import Ranks
+from ..networks.fastpath import FastPath
+from ..networks.pretrained import Frozen
+from ..runs.checkpoint import save_checkpoint
+from ..runs.retention import prune
+from ..runs.run import Run
 from .family import family_of
-from .ranks import Ranks
-from .retention import prune
 
 COLLAPSED = 1.0  # of 255: pictures whose pixels spread less than this are the same picture
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from ..config import Config
+from ..config.recipes import with_flags
+from ..config.schema import Config
 from ..errors import TigerError
-from ..recipes import with_flags
-from ..run import find_checkpoint
-from .checkpoint import Checkpoint
+from ..runs.checkpoint import Checkpoint
+from ..runs.run import find_checkpoint
 
 if TYPE_CHECKING:
-    from .backends.learner import Tensors
+    from ..distributed.backends.learner import Tensors
 
 # For a few thousand pictures on one device. A model whose own setting is lower keeps that.
 AT_MOST = {

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..config import Config
+from ..config.schema import Config
 from ..data.loader import Batch
-from ..fastpath import FastPath, check_errors, randomised, relative_error, verified
-from ..graphs import WARM_CALLS
-from ..kernel_check import check_kernels
-from ..pretrained import Frozen
-from .backends.learner import Tensors
+from ..distributed.backends.learner import Tensors
+from ..distributed.graphs import WARM_CALLS
+from ..distributed.ranks import Ranks
+from ..networks.build import build_discriminator, build_generator
+from ..networks.fastpath import FastPath, check_errors, randomised, relative_error, verified
+from ..networks.kernel_check import check_kernels
+from ..networks.pretrained import Frozen
 from .gan import Gan
-from .networks import build_discriminator, build_generator
-from .ranks import Ranks
 from .trainer import compute_dtype, wanted_path
 
 # A gradient may be off by SLACK plus MARGIN times what the same precision costs plain operations.

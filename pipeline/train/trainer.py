@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from ...models import kernels
-from ..chance import Purpose, generator
-from ..config import Config
+from ..config.schema import Config
 from ..data.loader import Batch
+from ..data.tokens import padded
+from ..distributed.backends.choice import make_learner
+from ..distributed.backends.learner import Tensors
+from ..distributed.graphs import Replayed, SideStream
+from ..distributed.ranks import Ranks
 from ..errors import TigerError
-from ..fastpath import FastPath, compiled
-from ..graphs import Replayed, SideStream
-from ..pretrained import Frozen
-from ..tokens import padded
-from .backends.choice import make_learner
-from .backends.learner import Tensors
-from .ranks import Ranks
+from ..networks.fastpath import FastPath, compiled
+from ..networks.pretrained import Frozen
+from ..rng import Purpose, generator
 
 State = dict[str, Tensors]  # a checkpoint's tensors, by part
 
@@ -53,9 +53,8 @@ class Trainer:
         self.path = path = wanted_path(config, device) if path is None else path
         self.grad_accum_steps = config.train.grad_accum_steps(ranks.size)
         self.bf16 = compute_dtype(config, device) == torch.bfloat16
-        self.text, self.towers = (
-            n.to(device, torch.bfloat16 if self.bf16 else None) for n in (frozen.text, frozen.towers)
-        )
+        dtype = torch.bfloat16 if self.bf16 else None
+        self.text, self.towers = frozen.text.to(device, dtype), frozen.towers.to(device, dtype)
         torch.backends.cudnn.benchmark = True
         with torch.random.fork_rng(devices=[]):  # the same on every rank, since FSDP broadcasts nothing
             torch.default_generator.manual_seed(config.seed)
@@ -66,7 +65,7 @@ class Trainer:
                 module.load_state_dict(state[part])
             stored = module.to(device).state_dict()
             self.buffers[part] = {name: buffer for name, buffer in module.named_buffers() if name in stored}
-            module.forward = self.fast(module.forward)  # type: ignore[method-assign]  # the backend's hooks stay outside
+            module.forward = self.fast(module.forward)  # the backend's hooks stay outside
             self.learners[part] = learner = make_learner(module, rate, second_order, config, ranks)
             if moments := state.get(f"{part}_adam"):
                 learner.load_adam_state(moments)

@@ -1,6 +1,6 @@
 """A metric of your own. Name it in a config as `eval.metrics: [fid, metric:sharpness]`."""
 
-from tiger_gan.pipeline.metrics import Metric
+from tiger_gan.pipeline.config.metrics import Metric
 
 
 def edge_strength(images):

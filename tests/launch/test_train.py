@@ -6,8 +6,8 @@ from tests.making import BIN, ROOT, SHORT, logged, refusal, run_process, tiger, 
 from tests.servers import free_ports
 from tests.slurm import slurm
 from tests.tracked import history, only_run
-from tiger_gan.pipeline import cluster
-from tiger_gan.pipeline.run import Run
+from tiger_gan.pipeline.distributed import cluster
+from tiger_gan.pipeline.runs.run import Run
 
 
 def losses(run):

@@ -16,14 +16,14 @@ import torch.distributed as dist
 
 from tests.mock_gpu import mock_environment
 from tiger_gan import Tiger
-from tiger_gan.pipeline import drawing
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.loader import Batch
-from tiger_gan.pipeline.fastpath import FastPath
-from tiger_gan.pipeline.pretrained import load_frozen
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.tokens import padded
+from tiger_gan.pipeline.data.tokens import padded
+from tiger_gan.pipeline.distributed.ranks import Ranks
+from tiger_gan.pipeline.inference import sampler as drawing
+from tiger_gan.pipeline.networks.fastpath import FastPath
+from tiger_gan.pipeline.networks.pretrained import load_frozen
 from tiger_gan.pipeline.train.gan import Gan
-from tiger_gan.pipeline.train.ranks import Ranks
 from tiger_gan.pipeline.train.step_check import made_up_batch
 
 BACKENDS = {"ddp": [], "fsdp": ["--parallel.backend=fsdp"]}

@@ -12,8 +12,8 @@ from tests.checks import assert_near
 from tests.making import randomised, run_process
 from tiger_gan.models import kernels
 from tiger_gan.models.generator import SLOPE, Generator, modulate
-from tiger_gan.pipeline import kernel_check
 from tiger_gan.pipeline.bench import plain
+from tiger_gan.pipeline.networks import kernel_check
 
 tiles = pytest.importorskip("tiger_gan.models.kernels.tiles", reason="Triton is not installed")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

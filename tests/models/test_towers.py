@@ -11,10 +11,10 @@ from torchvision.transforms.functional import normalize
 
 from tests.checks import assert_near
 from tiger_gan.models.towers import crop
-from tiger_gan.pipeline.config import Config, Network
-from tiger_gan.pipeline.pretrained import load_frozen, load_network, vision_tower
-from tiger_gan.pipeline.tokens import tokenize
-from tiger_gan.pipeline.train.networks import build_discriminator, build_generator
+from tiger_gan.pipeline.config.schema import Config, Network
+from tiger_gan.pipeline.data.tokens import tokenize
+from tiger_gan.pipeline.networks.build import build_discriminator, build_generator
+from tiger_gan.pipeline.networks.pretrained import load_frozen, load_network, vision_tower
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OPENAI = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD

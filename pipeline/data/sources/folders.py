@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ... import storage, streams
+from ... import storage
 from ...errors import TigerError
+from ...storage import streams
 from .columns import FILE, Columns
 from .rows import PICTURE_SUFFIXES, Listing, Source, in_parts, suffix
 from .splits import Wanted, label, split_in

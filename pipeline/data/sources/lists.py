@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from ... import streams
 from ...errors import TigerError
+from ...storage import streams
 from . import parquet
 from .columns import URL, Columns
 from .delimited import Pair

@@ -8,8 +8,9 @@ from itertools import islice
 
 from braceexpand import braceexpand
 
-from ... import storage, streams
+from ... import storage
 from ...errors import TigerError
+from ...storage import streams
 from .rows import Listing
 
 MAX_NAMES = 200_000  # that braces may stand for

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ... import streams
 from ...errors import TigerError
+from ...storage import streams
 from .columns import KEY, URL, Columns, among
 from .rows import PART_ROWS, Row, real_captions
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from ... import storage, streams
+from ... import storage
 from ...errors import TigerError
+from ...storage import streams
 from . import delimited, parquet
 from .columns import Columns
 from .delimited import OVERFULL, Pair

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Self
 
-from ... import streams
+from ...storage import streams
 from .rows import MAX_BYTES, PICTURE_SUFFIXES, Listing, Row, Source, real_captions, suffix
 from .splits import Wanted, label
 

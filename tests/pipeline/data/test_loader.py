@@ -17,11 +17,11 @@ from tests.making import contents, encoded, picture, put, sample_tar, shard, wai
 from tests.web import cutting_proxy
 from tiger_gan import TigerError
 from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data import loader
 from tiger_gan.pipeline.data.loader import batches
 from tiger_gan.pipeline.data.shards import Shards
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.tokens import tokenize
+from tiger_gan.pipeline.data.tokens import tokenize
 
 
 def config(*flags):

@@ -26,8 +26,8 @@ from tests.making import (
     tiger,
     wait_until,
 )
-from tiger_gan.pipeline import cluster
 from tiger_gan.pipeline.data.shards import Shards
+from tiger_gan.pipeline.distributed import cluster
 
 TARS = {f"{i}.tar": sample_tar(range(i * 3, i * 3 + 3)) for i in range(3)}
 

@@ -6,10 +6,10 @@ import pytest
 
 from tests.making import ROOT, put, run_process
 from tiger_gan import TigerError
-from tiger_gan.pipeline.cluster import private_environment, private_home
+from tiger_gan.pipeline.config.recipes import load_config
+from tiger_gan.pipeline.distributed.cluster import private_environment, private_home
 from tiger_gan.pipeline.evaluate.selection import load_metrics
 from tiger_gan.pipeline.evaluate.worker import Worker
-from tiger_gan.pipeline.recipes import load_config
 
 # Its nodes only claim to have a GPU. The metric's file is gone before a worker could import it.
 REPLACED = """

@@ -10,13 +10,13 @@ from PIL import Image, ImageFilter, ImageOps
 
 from tests.making import encoded, evaluate, picture, picture_folder, put, refusal, tiger, wait_until
 from tiger_gan import Tiger
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.sources import open_source
+from tiger_gan.pipeline.data.tokens import tokenize
 from tiger_gan.pipeline.evaluate import reading, scorer, worker
 from tiger_gan.pipeline.evaluate.pool import Pool, working
-from tiger_gan.pipeline.pretrained import load_network
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.run import find_checkpoint
-from tiger_gan.pipeline.tokens import tokenize
+from tiger_gan.pipeline.networks.pretrained import load_network
+from tiger_gan.pipeline.runs.run import find_checkpoint
 
 ALL = ("--metrics", "fd_dinov2,precision,recall,diversity,clip_score")
 

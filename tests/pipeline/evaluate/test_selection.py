@@ -8,10 +8,10 @@ from PIL import Image, ImageOps
 
 from tests.making import ROOT, evaluate, picture, put, refusal, run_process, tiger
 from tiger_gan import Tiger
+from tiger_gan.pipeline.config.metrics import METRICS
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.evaluate import formulas
-from tiger_gan.pipeline.metrics import METRICS
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.scores import Series
+from tiger_gan.pipeline.runs.scores import Series
 from tiger_gan.pipeline.train.starting import tuning_config
 
 EXAMPLE = (ROOT / "tests/examples/metric.py").read_text()

@@ -6,14 +6,14 @@ import pytest
 
 from tests.making import picture_folder, put, tiger
 from tiger_gan import TigerError
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.sources import open_source, rows
 from tiger_gan.pipeline.evaluate import formulas, reading, watch
 from tiger_gan.pipeline.evaluate.pool import Pool
 from tiger_gan.pipeline.evaluate.scorer import Scorer
-from tiger_gan.pipeline.overview import inspect_run
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.run import Run
-from tiger_gan.pipeline.scores import all_series, in_use, reported
+from tiger_gan.pipeline.runs.overview import inspect_run
+from tiger_gan.pipeline.runs.run import Run
+from tiger_gan.pipeline.runs.scores import all_series, in_use, reported
 
 
 @pytest.fixture

@@ -5,12 +5,13 @@ import torch
 
 from tests.making import SHORT, put, refusal, tiger
 from tiger_gan import TigerError
-from tiger_gan.pipeline import cluster, job
+from tiger_gan.pipeline.config.recipes import load_config
+from tiger_gan.pipeline.distributed import cluster
+from tiger_gan.pipeline.distributed.launcher import join_world, launched_device
+from tiger_gan.pipeline.distributed.ranks import Ranks
+from tiger_gan.pipeline.jobs import training as job
 from tiger_gan.pipeline.jobs.devices import needs_gpu, why_no_gpu
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.run import Run
-from tiger_gan.pipeline.train.launcher import join_world, launched_device
-from tiger_gan.pipeline.train.ranks import Ranks
+from tiger_gan.pipeline.runs.run import Run
 
 LARGE = (*SHORT, "--train.steps", 10**7)
 LAUNCHED = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}

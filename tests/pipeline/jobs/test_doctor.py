@@ -13,9 +13,10 @@ from safetensors.torch import save
 from tests.forking import exit_codes, fork, fork_launched
 from tests.making import SHORT, contents, encoded, picture, put, refusal, run_process, tar_of, tiger
 from tests.servers import free_ports
-from tiger_gan.pipeline import lease, storage
+from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.jobs import doctor, probes
 from tiger_gan.pipeline.jobs.findings import Finding
+from tiger_gan.pipeline.storage import lease
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,10 @@ import re
 import pytest
 
 from tests.making import SHORT, put, refusal
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.jobs import preflight
 from tiger_gan.pipeline.jobs.weights import tower_names
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.run import Run
+from tiger_gan.pipeline.runs.run import Run
 
 
 def missing(folder):

@@ -15,9 +15,9 @@ from tests.servers import free_ports, mlflow_server, need_root
 from tests.tracked import history, only_run
 from tiger_gan import TigerError
 from tiger_gan.pipeline import storage
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.shards import Shards
-from tiger_gan.pipeline.recipes import load_config
-from tiger_gan.pipeline.run import LogFollower, Run, find_checkpoint
+from tiger_gan.pipeline.runs.run import LogFollower, Run, find_checkpoint
 from tiger_gan.pipeline.train import loop, step
 
 LONG = ("--config", "tiny", "--train.steps", 100_000, "--checkpoint.every", 100_000)

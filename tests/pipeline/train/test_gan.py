@@ -8,10 +8,10 @@ from tests.checks import assert_all_near, assert_near
 from tests.making import random_batch, random_state
 from tiger_gan import Tiger
 from tiger_gan.pipeline.bench import plain
-from tiger_gan.pipeline.pretrained import load_frozen
-from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.config.recipes import load_config
+from tiger_gan.pipeline.distributed.ranks import Ranks
+from tiger_gan.pipeline.networks.pretrained import load_frozen
 from tiger_gan.pipeline.train.gan import Gan
-from tiger_gan.pipeline.train.ranks import Ranks
 
 CPU = torch.device("cpu")
 FLAGS = ["--train.crop=0.8", "--train.batch_size=8", "--train.group_size=4", "--train.ema_ramp=1"]

@@ -6,7 +6,7 @@ import pytest
 from tests.checks import checksums
 from tests.forking import exit_codes, fork_tiger
 from tests.making import SHORT, logged, put, refusal, tiger, wait_until
-from tiger_gan.pipeline.run import find_checkpoint
+from tiger_gan.pipeline.runs.run import find_checkpoint
 
 
 def losses(run):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.making import logged, picture_folder, refusal, tiger
-from tiger_gan.pipeline.run import find_checkpoint
+from tiger_gan.pipeline.runs.run import find_checkpoint
 
 
 def same(a, b):

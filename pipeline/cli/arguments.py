@@ -1,0 +1,190 @@
+"""The commands' arguments and help."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from ..config.recipes import RECIPES, TABLES
+from ..config.schema import METRICS
+from ..data.options import Fetching, Options
+from ..errors import TigerError
+from . import commands
+
+SETTINGS = "Any setting can follow as --section.key VALUE, such as --train.steps 100 or --seed 1."
+SPLIT = "where the source has several: one of them, or `all`"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TigerError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text} should be a whole number, {least} or more")
+        return int(text)
+
+    return number
+
+
+def _within(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} should be from {least:g} to {most:g}")
+        return float(text)
+
+    return number
+
+
+def _source_flags(add: Callable[..., object]) -> None:
+    add("--split", help=f"{SPLIT} (default: the training one)")
+    add("--captions", metavar="TABLE", help="a side table whose captions replace the source's, by URL or key")
+    add("--caption_column", metavar="NAME", help="the column with the captions: the side table's, if there is one")
+    add("--allow_private", action="store_true", help="also fetch URLs whose addresses are not public")
+    for name, kind, meaning in (
+        ("per_host", _at_least(1), "connections to one host"),
+        ("deadline", _within(0.1, 3600), "seconds for one URL"),
+        ("min_yield", _within(0, 1), "stop if a smaller share of the URLs gives a picture"),
+    ):
+        add(f"--{name}", type=kind, default=getattr(Fetching, name), help=f"{meaning} (default: %(default)s)")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tiger", description="Train the TIGER text-to-image GAN. Any path may be local or s3://.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, work: Callable[..., None], summary: str, settings: str | None = None
+    ) -> Callable[..., object]:
+        sub = subparsers.add_parser(name, help=summary, description=summary, epilog=settings, allow_abbrev=False)
+        sub.set_defaults(work=work, parser=sub)
+        return sub.add_argument
+
+    config = f"a YAML file, or a recipe: {', '.join(RECIPES)}"
+    run = "the run's folder; the same command again resumes it"
+    model = "a run, one of its checkpoints, or an export by its path or Hugging Face id"
+
+    add = command("demo", commands.demo, "run the whole pipeline on emoji, in minutes on a CPU", SETTINGS)
+    add("--out", default="runs/demo", help="the folder to fill (default: %(default)s)")
+
+    add = command("shard", commands.shard, "turn captioned pictures into training shards, on Ray")
+    add("source", help="webdataset tars (a quoted pattern or HTTP too), a list of URLs, Parquet, pictures, COCO or CUB")
+    add("out", help="a new folder, or that of an earlier try")
+    add(
+        "--size",
+        type=_at_least(64),
+        default=Options.size,
+        help="the stored pictures' shorter side (default: %(default)s)",
+    )
+    add(
+        "--min_size",
+        type=_at_least(1),
+        default=Options.min_size,
+        help="reject a shorter side below this (default: %(default)s)",
+    )
+    add("--dry_run", action="store_true", help="print the layout and the number of rows as JSON, and write nothing")
+    _source_flags(add)
+
+    add = command("inspect", commands.inspect, "verify shards or a run, and show what is in them")
+    add("path", help="a folder that `tiger shard` made, or a run")
+    add("--sheet", help="a new PNG for the shards' contact sheet (default: contact-sheet.png, here)")
+
+    add = command("train", commands.train, "train on shards", SETTINGS)
+    add("--config", required=True, help=config)
+    add("--data", required=True, help="a folder that `tiger shard` made")
+    add("--run", required=True, help=run)
+
+    add = command("pretrain", commands.pretrain, "shard, train and score, on Ray", SETTINGS)
+    add("--config", required=True, help=config)
+    add("--source", required=True, help="what `tiger shard` takes, or what it made")
+    add("--eval_source", required=True, help="held-out captioned pictures, such as COCO")
+    add("--run", required=True, help=run)
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
+
+    add = command(
+        "doctor", commands.doctor, "check that a job would start: alone, under a launcher or on Ray", SETTINGS
+    )
+    add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
+    add("--download", action="store_true", help="fetch every weight that the config needs, scoring's too")
+    add("--data", help="the shards of a `tiger train` job")
+    add("--source", help="the source of a `tiger pretrain` job")
+    add("--eval_source", help="the held-out images that it scores on")
+    add("--run", help="the job's folder, which is left as it is")
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
+
+    add = command("finetune", commands.finetune, "shard your own pictures, and train a model further on them", SETTINGS)
+    add("model", help=model)
+    add("source", help="what `tiger shard` takes, or what it made")
+    add("--run", required=True, help=run)
+    add("--eval_source", help="held-out captioned pictures, to score each checkpoint on")
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
+
+    add = command("sweep", commands.sweep, "train and score every row of a table, or search for towers", SETTINGS)
+    add("table", help=f"a YAML file, or one of: {', '.join(TABLES)}")
+    add("--config", help=f"{config}, to which each row's changes are applied (default: the table's base)")
+    add("--source", required=True, help="what `tiger shard` takes, or what it made")
+    add("--eval_source", required=True, help="held-out captioned pictures")
+    add("--out", required=True, help="the sweep's folder; the same command again resumes it")
+    add("--rows", help="only these, with commas between them")
+    add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
+    _source_flags(add)
+
+    add = command("eval", commands.evaluate, "score a model, as JSON", "Settings can follow as --eval.key VALUE.")
+    add("model", help=f"{model}; or a folder of another model's pictures")
+    add("--data", required=True, help="held-out captioned pictures, in any layout that `tiger shard` takes")
+    add("--split", help=f"{SPLIT} (default: the validation or test one)")
+    add("--samples", type=_at_least(2), help="pictures to draw (default: one a caption, 30,000 at most)")
+    add("--metrics", help=f"any of {','.join(METRICS)} (default: the config's)")
+    add("--protocol", help="clean, or galip to compare with the papers' tables (default: the config's)")
+    add("--prompts", metavar="FILE", help="one a line, in place of the captions of --data")
+    add("--config", help="for a folder of pictures: the recipe or file whose size and networks count (default: cc12m)")
+    add("--watch", action="store_true", help="score every checkpoint of a run as it appears, into the run and MLflow")
+
+    add = command("generate", commands.generate, "draw pictures")
+    add("model", help=model)
+    add("prompts", nargs="*", metavar="prompt")
+    add("--prompts", dest="prompt_file", metavar="FILE", help="more of them, one a line")
+    add("--out", required=True, help="the folder for the PNGs; nothing in it is overwritten")
+    add("--seed", type=_at_least(0), default=0, help="the first seed (default: %(default)s)")
+    add("--count", type=_at_least(1), default=1, help="pictures for each prompt (default: %(default)s)")
+
+    add(
+        "--truncation",
+        type=_within(0.01, 2),
+        help="lower gives less variety and more typical pictures (default: the model's)",
+    )
+    add("--grid", action="store_true", help="one captioned sheet, in place of a file each")
+    add("--interpolate", action="store_true", help="one animated PNG that passes through all the prompts and seeds")
+    add("--frames", type=_at_least(1), default=24, help="of that, from one to the next (default: %(default)s)")
+
+    add = command("export", commands.export, "write a model as a folder to take away")
+    add("model", help=model)
+    add("out", help="a new folder")
+    add("--best", action="store_true", help="take the run's best scored checkpoint, not its newest")
+    add("--onnx", action="store_true", help="add model.onnx, with the text encoder in it")
+
+    add = command("import", commands.import_dfgan, "make an export of a generator that DF-GAN's own code saved")
+    add("checkpoint", help="its state_epoch_*.pth")
+    add("out", help="a new folder")
+    add("--text_encoder", required=True, help="AttnGAN's text_encoder*.pth, which it was trained with")
+    add("--vocabulary", required=True, help="that data set's captions_DAMSM.pickle or captions.pickle")
+
+    add = command("dashboard", commands.dashboard, "open a run in MLflow")
+    add("run", help="the folder of a run or a sweep")
+    add("--port", type=_at_least(1), default=5000, help="on 127.0.0.1 (default: %(default)s)")
+
+    add = command(
+        "bench", commands.bench, "time each stage on this machine, and project a recipe's cost, as JSON", SETTINGS
+    )
+    add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
+    add("--steps", type=_at_least(1), help="training steps to time, after the warm-up (default: a few seconds' worth)")
+    add("--only", help="any of training,drawing,scoring,sharding,loading (default: all)")
+    add("--plain", action="store_true", help="also time the plain fp32 formula, for the step and for a picture")
+    add("--profile", action="store_true", help="also list the step's largest costs, by kernel")
+    add("--compile", action="store_true", help="draw with the compiled generator")
+    add("--table", action="store_true", help="on a GPU: check the kernels, and time whole jobs, in 8 minutes at most")
+    return parser

@@ -1,0 +1,192 @@
+"""Reads a config from a recipe or a YAML file, with `--section.key VALUE` flags on top."""
+
+import io
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from .. import plugins, storage
+from ..errors import TigerError
+from .schema import Config, Loss, Pixels, Text, flatten
+
+RECIPES, TABLES = (
+    {path.stem: str(path) for path in sorted(Path(__file__).parents[2].glob(f"{folder}/*.yaml"))}
+    for folder in ("configs", "configs/tables")
+)
+ROW_NAME = r"(?!shards$|cache$|mlflow$)\w[\w-]*"  # it names a folder beside those three
+
+Layer = tuple[str, dict[str, Any]]  # where some settings came from, and the settings
+
+
+@dataclass(frozen=True)
+class Table:
+    """What `tiger sweep` runs: rows of changes to a base, or towers to search among."""
+
+    path: str
+    base: str
+    rows: dict[str, dict[str, Any]]
+    paper: dict[str, dict[str, float]]
+    towers: dict[str, dict[str, Any]]
+    weights: list[float]
+
+
+def load_config(name: str, flags: Sequence[str] = (), *changes: Layer) -> Config:
+    """A config that the user has passed, so the modules that it names may be imported."""
+    return _build(Config(), _trusted([*_read(name, seen=()), *changes, *_parse_flags(flags)]))
+
+
+def stored_config(path: str) -> Config:
+    """A run's own config, which may be someone else's."""
+    return _build(Config(), _read(path, seen=()))
+
+
+def _trusted(layers: list[Layer]) -> list[Layer]:
+    words = (
+        word for _, settings in layers for v in flatten(settings).values() for word in re.findall(r"[\w.:]+", str(v))
+    )
+    plugins.allow(word.partition(":")[0] for word in words if plugins.is_plugin(word))
+    return layers
+
+
+def read_table(name: str) -> Table:
+    if not storage.is_file(path := TABLES.get(name) or storage.resolve(name)):
+        raise TigerError(f"There is no table {name}. Name a YAML file, or one of: {', '.join(TABLES)}.")
+    tree = _yaml(storage.read_text(path), path)
+    try:
+        rows, towers = (
+            {str(key): {**(row or {})} for key, row in tree.get(part, {}).items()} for part in ("rows", "towers")
+        )
+        paper = {key: {m: float(score) for m, score in row.pop("paper", {}).items()} for key, row in rows.items()}
+        weights = [float(weight) for weight in tree.get("weights", ())]
+        if tree.keys() not in ({"base", "rows"}, {"base", "towers", "weights"}) or not (rows or (towers and weights)):
+            raise ValueError
+        if odd := [key for key in rows | towers if not re.fullmatch(ROW_NAME, key)]:
+            raise TigerError(f"{odd[0]!r} in {path} cannot name a row's folder. Use letters, digits, _ and -.")
+        return Table(path, _beside(path, tree["base"]), rows, paper, towers, weights)
+    except (AttributeError, TypeError, ValueError):
+        raise TigerError(f"{path} should have `base` and `rows`, or `base`, `weights` and `towers`.") from None
+
+
+def _beside(path: str, base: str) -> str:
+    shipped = base in RECIPES or (base.partition("/")[0] in TABLES and "." not in base)
+    return base if shipped or "://" in base else posixpath.join(posixpath.dirname(path), base)
+
+
+def with_flags(config: Config, flags: Sequence[str]) -> Config:
+    return _build(config, _trusted(_parse_flags(flags)))
+
+
+def _build(base: Config, changes: list[Layer]) -> Config:
+    layers = [("the defaults", base.model_dump(mode="json")), *changes]
+    tree: dict[str, Any] = {}
+    for _, settings in layers:
+        tree = _merge(tree, settings)
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        # A misspelt key also leaves others missing; the spelling is the cause.
+        fault = min(error.errors(), key=lambda f: (f["type"] != "extra_forbidden", "not_called" in f["type"]))
+        raise TigerError(_explain(dict(fault), layers)) from None
+
+
+def dump_config(config: Config) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.dump(config.model_dump(mode="json"), text)
+    return text.getvalue()
+
+
+def _read(name: str, seen: tuple[str, ...]) -> list[Layer]:
+    """A file's settings, after those of the files that its `base` leads to."""
+    if (shipped := name.partition("/"))[0] in TABLES and not storage.is_file(storage.resolve(name)):
+        table = read_table(shipped[0])
+        if shipped[2] not in table.rows:
+            raise TigerError(f"There is no config {name}. The rows of {shipped[0]} are: {', '.join(table.rows)}.")
+        return [*_read(table.base, seen), (name, table.rows[shipped[2]])]
+    path = RECIPES.get(name) or storage.resolve(name)
+    if path in seen:
+        raise TigerError(f"{path} is its own base. Remove one `base` line.")
+    if not storage.is_file(path):
+        raise TigerError(f"There is no config {name}. Name a YAML file, or one of the recipes: {', '.join(RECIPES)}.")
+    settings = _yaml(storage.read_text(path), path)
+    if not isinstance(settings, dict):
+        raise TigerError(f"{path} should hold `key: value` lines, such as `base: small`.")
+    if "base" not in settings:
+        return [(path, settings)]
+    if not isinstance(base := settings.pop("base"), str):
+        raise TigerError(f"`base` in {path} should name a recipe or a file.")
+    return [*_read(_beside(path, base), (*seen, path)), (path, settings)]
+
+
+def _yaml(text: str, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{origin}, line {mark.line + 1}," if mark else origin
+        raise TigerError(f"{where} is not valid YAML: {getattr(error, 'problem', error)}.") from None
+
+
+def _parse_flags(flags: Sequence[str]) -> list[Layer]:
+    layers, words = [], list(flags)
+    while words:
+        flag, joined, text = words.pop(0).partition("=")
+        if not flag.startswith("--"):
+            raise TigerError(f"Unexpected argument {flag + joined + text!r}. Settings look like `--train.steps 100`.")
+        if not joined:
+            if not words or words[0].startswith("--"):
+                raise TigerError(f"{flag} is not a flag of this command, or is a setting that lacks its value.")
+            text = words.pop(0)
+        # Anything else stays text until the key's own type reads it.
+        value: Any = _yaml(text, flag) if text == "null" or text.startswith("[") else text
+        for key in reversed(flag[2:].split(".")):
+            value = {key: value}
+        layers.append(("the command line", value))
+    return layers
+
+
+def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(old)
+    for key, value in new.items():
+        both = isinstance(value, dict) and isinstance(old.get(key), dict)
+        merged[key] = _merge(old[key], value) if both else value
+    return merged
+
+
+def all_keys() -> list[str]:
+    """With those of the sections that are off by default."""
+    sections: dict[str, Any] = {"text": Text, "pixels": Pixels, "losses.NAME": Loss}
+    optional = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
+    return [key for key in Config().flat() if key not in sections] + optional
+
+
+def _explain(fault: dict[str, Any], layers: list[Layer]) -> str:
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str) and part != "[key]")
+    if fault["type"] == "missing":
+        hint = (
+            "A new tower needs a `name`; otherwise, check the tower's spelling."
+            if key.startswith("towers")
+            else "Set it."
+        )
+        return f"{key} is missing. {hint}"
+    if not key:
+        return f"The settings do not fit together: {fault['msg'].removeprefix('Value error, ')}."
+    typed = [(origin, k) for origin, settings in layers for k in flatten(settings) if f"{k}.".startswith(f"{key}.")]
+    origin, spelt = typed[-1] if typed else (layers[-1][0], key)
+    if fault["type"] == "extra_forbidden":
+        known = all_keys()
+        if spelt in known:
+            return f"In {origin}, write {spelt} as a key indented under its section, not with dots."
+        close = [k for k in known if k.endswith(f".{spelt}")] or get_close_matches(spelt.lower(), known, n=1)
+        remedy = f"Did you mean {' or '.join(close)}?" if close else "docs/configuration.md lists the settings."
+        return f"Unknown setting {spelt} in {origin}. {remedy}"
+    if fault["type"] in ("model_type", "dict_type"):
+        return f"{key} in {origin} is a section, so it should hold keys, not {fault['input']!r}."
+    got = "" if isinstance(fault["input"], dict) else f" (got {fault['input']!r})"
+    return f"{key} in {origin}: {fault['msg'].removeprefix('Value error, ')}{got}."

@@ -1,0 +1,350 @@
+"""Every setting of a run. The defaults are the paper's model, on CC12M."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from .. import plugins, storage
+from ..errors import TigerError
+from .metrics import METRICS
+
+# Keys that leave the mathematics as it is, so that a run can be resumed with other values.
+MAY_CHANGE = (
+    "train.steps",
+    "train.log_every",
+    "train.micro_batch",
+    "train.device",
+    "train.compile",
+    "train.cuda_graphs",
+    "text.",  # the encoder is held to its digest, wherever its files are
+    "checkpoint.",
+    "parallel.",
+    "eval.",
+    "tracking.",
+)
+Plugin = Annotated[str, Field(pattern=plugins.PATTERN)]  # `module:name`, of an object in the user's own code
+Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+# What a run logs under names of its own, beside the user's loss terms.
+TAKEN = ("d", "g", "adversarial", "clip_cosine", "infonce", "hinge", "penalty", "real", "fake", "mismatched")
+Path = Annotated[str, AfterValidator(storage.resolve)]  # made absolute, for workers in other folders
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+            raise ValueError("is not a switch")  # `crop: true` would be read as 1, which is no crop
+        return value
+
+
+class Model(Section):
+    size: int = 256
+    width: PositiveInt = 64
+    noise_dim: PositiveInt = 100
+    deep_fusions: PositiveInt = 2
+    global_fusion: tuple[Literal["local", "dilated", "mix"], ...] = ("local", "dilated", "mix")
+    tanh: bool = False
+    generator: Plugin | None = None  # a subclass of `Generator`
+
+    @field_validator("global_fusion")
+    @classmethod
+    def _in_order(cls, parts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(part for part in ("local", "dilated", "mix") if part in parts)
+
+    @field_validator("size")
+    @classmethod
+    def _doubles_from_four(cls, size: int) -> int:
+        if size not in (64, 128, 256, 512):
+            raise ValueError("should be 64, 128, 256 or 512")
+        return size
+
+
+class Network(Section):
+    name: str
+    size: PositiveInt = 224
+
+
+class Tower(Network):
+    layers: tuple[PositiveInt, ...] = ()  # none: the network's last map
+    adapter: Literal["A", "B", "single"] = Field(default_factory=lambda known: "B" if known.get("layers") else "single")
+    weight: NonNegativeFloat = 1.0  # 0: it has no head
+
+    @model_validator(mode="after")
+    def _one_level(self) -> Self:
+        if self.adapter == "single" and len(self.layers) > 1:
+            raise ValueError("the adapter `single` takes one level, so set layers to [] or to one block")
+        return self
+
+    @field_validator("layers")
+    @classmethod
+    def _rising(cls, layers: tuple[int, ...]) -> tuple[int, ...]:
+        if any(a >= b for a, b in pairwise(layers)):
+            raise ValueError("should rise, with no block named twice")
+        return layers
+
+
+class Text(Section):
+    """AttnGAN's encoder, in place of CLIP's."""
+
+    weights: Path | None
+    vocabulary: Path | None
+
+
+class Pixels(Section):
+    """DF-GAN's discriminator, as one more head."""
+
+    width: PositiveInt = 32
+    weight: PositiveFloat = 1.0
+    two_way: bool = False
+
+
+class Heads(Section):
+    width: PositiveInt = 512
+    kernel: PositiveInt = 3
+    assessor_width: PositiveInt = 128
+    assessor_kernel: PositiveInt = 4
+    projection: bool = False
+
+    @field_validator("kernel")
+    @classmethod
+    def _odd(cls, kernel: int) -> int:
+        if kernel % 2 == 0:
+            raise ValueError("should be odd")
+        return kernel
+
+
+class Loss(Section):
+    """One more term of a network's loss, from the user's own module."""
+
+    function: Plugin
+    weight: float = 1.0
+    every: PositiveInt = 1  # steps
+    network: Literal["generator", "discriminator"] = "generator"
+
+
+class Train(Section):
+    steps: PositiveInt = 642_688  # 30 epochs of the CC12M mirrors' 10,968,539 samples
+    batch_size: PositiveInt = 512
+    group_size: int = Field(default=8, ge=2)
+    micro_batch: PositiveInt = 64
+    lr_g: PositiveFloat = 1e-4
+    lr_d: PositiveFloat = 4e-4
+    clip_weight: NonNegativeFloat = 4.0
+    semantic_loss: Literal["cosine", "infonce"] = "cosine"
+    temperature: PositiveFloat = 0.1
+    start_from: Annotated[str, AfterValidator(storage.resolve_model)] | None = None
+    flip: bool = True
+    crop: float = Field(default=1.0, gt=0, le=1)
+    ema_ramp: PositiveFloat = 0.05
+    ema_half_life: PositiveInt = 64_000
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    device: Literal["auto", "cpu"] = "auto"
+    compile: bool | None = None
+    cuda_graphs: bool | None = None
+    log_every: PositiveInt = 50
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.batch_size % self.group_size:
+            raise ValueError(f"batch_size {self.batch_size} should be a multiple of group_size {self.group_size}")
+        if self.micro_batch < self.group_size:
+            raise ValueError(f"micro_batch {self.micro_batch} should be at least group_size {self.group_size}")
+        return self
+
+    @property
+    def groups(self) -> int:
+        return self.batch_size // self.group_size
+
+    @property
+    def world_sizes(self) -> list[int]:
+        """The numbers of workers that can share the batch."""
+        return [size for size in range(1, self.groups + 1) if self.groups % size == 0]
+
+    def check_world_size(self, size: int) -> None:
+        if size not in self.world_sizes:
+            raise TigerError(
+                f"{size} workers cannot share a batch of {self.batch_size} in whole groups of {self.group_size}. "
+                f"Use {', '.join(map(str, self.world_sizes))} workers, or change train.batch_size."
+            )
+
+    def grad_accum_steps(self, world_size: int) -> int:
+        """The fewest equal micro-batches, of whole groups, that a worker's share fits in."""
+        groups = self.groups // world_size
+        return min(
+            n for n in range(1, groups + 1) if groups % n == 0 and groups // n * self.group_size <= self.micro_batch
+        )
+
+
+class Checkpoints(Section):
+    every: PositiveInt = 5000
+    keep: Annotated[int, Field(ge=2)] | None = 5  # two, so that a damaged one has another behind it
+
+
+class Parallel(Section):
+    backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
+    deepspeed_config: str | None = None
+    hybrid: bool = True
+    workers: PositiveInt | None = None
+    min_workers: PositiveInt | None = None
+    restarts: int = Field(default=3, ge=0)
+    timeout: PositiveFloat = 1800
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.backend != "deepspeed" and (self.zero_stage or self.deepspeed_config):
+            raise ValueError(f"zero_stage and deepspeed_config need the backend deepspeed, not {self.backend}")
+        if self.workers and (self.min_workers or 0) > self.workers:
+            raise ValueError("min_workers should not be above workers")
+        return self
+
+
+class Eval(Section):
+    metrics: tuple[str, ...] = ("fd_dinov2", "clip_score")
+    protocol: Literal["clean", "galip"] = "clean"
+    passes: PositiveInt = 1
+    statistics: Path | None = None
+    prompts: Path | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    truncation: Annotated[float, Field(gt=0, le=2)] | None = None
+    weights: Literal["ema", "raw"] = "ema"
+    samples: Annotated[int, Field(ge=2)] | None = None
+    interim_samples: Annotated[int, Field(ge=4)] | None = 5000
+    time_share: float = Field(default=0.05, gt=0, le=1)
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    dino: Network = Network(name="vit_large_patch14_dinov2.lvd142m")
+    clip: Network = Network(name="ViT-B-32-quickgelu.openai")
+    retrieval: Network = Network(name="ViT-B-16-quickgelu.openai")
+    inception: Path | None = None
+    workers: PositiveInt | None = None
+    gpus: int = Field(default=0, ge=0)
+    cache: Path | None = None
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _known(cls, metrics: Any) -> Any:
+        """In one order, so that the same metrics are the same protocol. Nothing is imported."""
+        given = [
+            str(name).strip() for name in (metrics if isinstance(metrics, list | tuple) else str(metrics).split(","))
+        ]
+        own = set(filter(plugins.is_plugin, given))
+        names = [name.lower() for name in given if name not in own]
+        if (unknown := [name for name in names if name not in METRICS]) or not given:
+            raise ValueError(
+                f"there is no metric {''.join(unknown[:1])!r}; choose from {', '.join(METRICS)}, "
+                "or name your own as module:name"
+            )
+        return [name for name in METRICS if name in names] + sorted(own)
+
+    def without_plugins(self) -> Self:
+        """The settings with built-in metrics alone: what can be taken from a model that may be someone else's."""
+        built_in = tuple(name for name in self.metrics if name in METRICS)
+        return self.model_copy(update={"metrics": built_in or Eval().metrics})
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.protocol != "galip" and (self.statistics or self.passes > 1):
+            raise ValueError("statistics and passes belong to the protocol galip")
+        if self.workers and self.gpus > self.workers:
+            raise ValueError("gpus should not be above workers")
+        return self
+
+
+class Tracking(Section):
+    uri: Annotated[str, Field(pattern=r"^(https?|sqlite|postgresql|mysql)(\+\w+)?://")] | None = None
+    experiment: str = Field(default="tiger-gan", min_length=1)
+    prompts: tuple[str, ...] = Field(default=(), max_length=64)
+
+
+class Config(Section):
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    model: Model = Model()
+    towers: dict[Name, Tower | None] = {
+        "clip": Tower(name="ViT-B-32-quickgelu.openai", layers=(2, 5, 9), adapter="A"),
+        "dino": Tower(name="vit_base_patch16_224.dino", layers=(1, 5, 9), adapter="B", weight=0.001),
+    }
+    text: Text | None = None
+    pixels: Pixels | None = None
+    heads: Heads = Heads()
+    losses: dict[Name, Loss | None] = {}
+    train: Train = Train()
+    checkpoint: Checkpoints = Checkpoints()
+    parallel: Parallel = Parallel()
+    eval: Eval = Eval()
+    tracking: Tracking = Tracking()
+
+    @field_validator("towers")
+    @classmethod
+    def _sorted(cls, towers: dict[str, Tower | None]) -> dict[str, Tower | None]:
+        if "pixels" in towers:
+            raise ValueError("`pixels` is the name of DF-GAN's head, and cannot be a tower's")
+        return dict(sorted(towers.items()))  # the order in a file must not change which head is seeded first
+
+    @field_validator("losses")
+    @classmethod
+    def _own_names(cls, losses: dict[str, Loss | None]) -> dict[str, Loss | None]:
+        if taken := [name for name in losses if name in TAKEN]:
+            raise ValueError(f"`{taken[0]}` is the name of a built-in term or metric, so choose another")
+        return dict(sorted(losses.items()))
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.text and not self.towers.get("clip"):
+            raise ValueError("towers should include `clip`, which also encodes the captions")
+        if self.text and self.train.clip_weight:
+            raise ValueError("the CLIP loss needs CLIP's own text encoder, so with `text` set train.clip_weight to 0")
+        if not self.heads_used:
+            raise ValueError("nothing judges the images: give a tower a weight, or set pixels.weight")
+        return self
+
+    @property
+    def used_towers(self) -> dict[str, Tower]:
+        """Those that see images: for a head, or for the CLIP loss."""
+        towers = {name: tower for name, tower in self.towers.items() if tower}
+        return {name: t for name, t in towers.items() if t.weight or (name == "clip" and self.train.clip_weight)}
+
+    @property
+    def used_losses(self) -> dict[str, Loss]:
+        return {name: loss for name, loss in self.losses.items() if loss}
+
+    @property
+    def heads_used(self) -> list[str]:
+        return [name for name, tower in self.used_towers.items() if tower.weight] + ["pixels"] * bool(self.pixels)
+
+    @property
+    def text_name(self) -> str:
+        clip = self.towers.get("clip")
+        return clip.name if clip and not self.text else "AttnGAN's BiLSTM"
+
+    def check_retrieval(self) -> None:
+        trained = {
+            name.replace("-quickgelu", "") for name in (self.text_name, *(t.name for t in self.used_towers.values()))
+        }
+        if "r_precision" in self.eval.metrics and self.eval.retrieval.name.replace("-quickgelu", "") in trained:
+            raise TigerError("r_precision needs a CLIP that training did not use. Name another as eval.retrieval.name.")
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        return flatten(self.model_dump(mode="json"))
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat

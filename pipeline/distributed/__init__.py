@@ -1,0 +1,1 @@
+"""Ranks, launchers, Ray, the data-parallel backends and CUDA graphs."""

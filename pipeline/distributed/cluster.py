@@ -1,0 +1,154 @@
+"""Joins the Ray cluster that `RAY_ADDRESS` names, as in a Ray job, or else starts a private one."""
+
+import atexit
+import json
+import logging
+import os
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Iterable
+from itertools import islice, starmap
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .. import storage
+from ..errors import TigerError
+
+T = TypeVar("T")
+MAX_THREADS = 8  # beyond which the interpreter's lock is the limit
+FAIR_SHARE = {  # of a machine that has other work
+    "RAY_worker_niceness": "0",  # at Ray's 15, any ordinary process takes 97% of a core that it shares with a worker
+    "OMP_WAIT_POLICY": "PASSIVE",  # or threads spend their share spinning, for one that has lost its core
+}
+
+
+def connect() -> Any:
+    """Returns the `ray` module, connected."""
+    address = os.environ.get("RAY_ADDRESS", "local")
+    if address == "local" and "ray" not in sys.modules:  # Ray reads these when it is imported
+        os.environ.update(private_environment())
+    import ray
+
+    if ray.is_initialized():
+        return ray
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address != "local":
+        try:
+            ray.init(address, runtime_env={"env_vars": _worker_environment()}, **options)
+        except (ConnectionError, ValueError) as error:
+            raise TigerError(
+                f"RAY_ADDRESS is {address}, which cannot be joined: {error} Correct or unset it."
+            ) from None
+        return ray
+    home, real_home = tempfile.mkdtemp(prefix="tiger-ray-"), os.path.expanduser("~")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    os.environ["HOME"] = private_home(Path(home))
+    # Workers that were started ahead would lack the real home, and so never get a task.
+    options["_system_config"] = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
+    try:
+        variables = {**_worker_environment(), "HOME": real_home}
+        ray.init("local", include_dashboard=False, runtime_env={"env_vars": variables}, **options)
+    finally:
+        os.environ["HOME"] = real_home
+    return ray
+
+
+def _worker_environment() -> dict[str, str]:
+    """The driver's `FAIR_SHARE`, less what a submitted job sets itself: Ray refuses a variable that comes twice."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    given = job.get("runtime_env", {}).get("env_vars", {})
+    return {name: os.environ.get(name, value) for name, value in FAIR_SHARE.items() if name not in given}
+
+
+def cores() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def private_environment() -> dict[str, str]:
+    """For a Ray that listens on loopback only, admits only its owner, and reports nothing."""
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps it on loopback
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        **loopback_collectives(),
+    }
+
+
+def loopback_collectives() -> dict[str, str]:
+    return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def private_home(folder: Path) -> str:
+    """Without this file in its home, Ray's head asks the cloud metadata addresses who hosts it."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return str(folder)
+
+
+def get(reference: Any) -> Any:
+    """A task's result. A user's mistake comes back as itself, without Ray's traceback."""
+    import ray
+
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, TigerError | OSError):
+            raise error.cause from None
+        raise
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError) as error:
+        raise TigerError(f"A worker was lost again and again: {error} The same command goes on.") from None
+
+
+class Crew:
+    """The workers for a number of jobs: Ray's, or this process alone where starting a Ray would gain nothing."""
+
+    def __init__(self, jobs: int, cpus: float = 1, small: bool = False) -> None:
+        self.cpus, self.ray = cpus, None
+        nodes = [cores()]
+        if "RAY_ADDRESS" in os.environ or (jobs > 1 and not small):
+            self.ray = connect()
+            nodes = [int(node["Resources"].get("CPU", 0)) for node in self.ray.nodes() if node["Alive"]]
+        self.size = max(1, min(jobs, int(sum(nodes) / cpus))) if self.ray else 1  # jobs at once
+        self.threads = max(1, min(MAX_THREADS, max(nodes), sum(nodes) // self.size))  # for each
+
+    def each(self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Generator[T, None, None]:
+        """Results as they come. After a failure, the jobs that were handed out end first, so none is left writing."""
+        if not (ray := self.ray):
+            yield from starmap(function, jobs)
+            return
+        task, shared = ray.remote(num_cpus=self.cpus)(_call), ray.put(function)
+        jobs, pending = iter(jobs), list[Any]()
+        try:
+            while True:
+                room = 2 * max(1, int(ray.cluster_resources().get("CPU", 0) / self.cpus)) - len(pending)
+                pending += [task.remote(shared, *job) for job in islice(jobs, max(room, 0))]
+                if not pending:
+                    return
+                (ready,), pending = ray.wait(pending)
+                yield get(ready)
+        except (Exception, GeneratorExit):
+            if pending:
+                ray.wait(pending, num_returns=len(pending))
+            raise
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+def check_shared(path: str) -> None:
+    """On a worker: refuses a folder that is on the driver's own disk, where the worker's files would be lost."""
+    if not storage.exists(path):
+        raise TigerError(
+            f"The node {socket.gethostname()} cannot see {path}. Use s3://, or a disk that all nodes share."
+        )
+
+
+def check_lasting(path: str) -> None:
+    """Refuses to write into a Ray job's copy of the working folder, which Ray deletes."""
+    if "/runtime_resources/working_dir_files/" in storage.resolve(path):
+        raise TigerError(f"{path} is inside this job's upload, which Ray deletes. Give an absolute path, or s3://.")

@@ -1,0 +1,1 @@
+"""Generates images from a trained model, and exports and imports one."""

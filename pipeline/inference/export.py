@@ -1,0 +1,103 @@
+"""An export: a checkpoint's averaged generator, with what it takes to draw and a model card."""
+
+import json
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from .. import storage
+from ..config.schema import Config
+from ..errors import TigerError
+from ..runs.checkpoint import EXPORT_MARKER, Checkpoint, save_parts
+from ..runs.run import Run
+from ..runs.scores import all_series
+
+CARD = """---
+library_name: tiger-gan
+pipeline_tag: text-to-image
+---
+
+# A text-to-image GAN, at {size} px
+
+{origin} It was exported by tiger-gan {version}. Captions are encoded by `{text}`.
+
+```python
+from tiger_gan import Tiger
+
+Tiger.load("PATH or HUB/ID").generate(["a red bird"], seed=0)[0].save("bird.png")
+```
+{onnx}
+## Scores
+
+Compare a score only with others of the same protocol.
+
+{scores}
+"""
+ONNX = """
+`model.onnx` takes `tokens` and `noise`, and gives `pictures` as (batch, height, width, 3) bytes. `tokens` are int64,
+(batch, {context}) and padded with zeros; `Tiger.tokens(prompts)` makes them. A seed's noise, as float32 and
+before any truncation, is
+`numpy.random.default_rng(numpy.random.SeedSequence(seed, spawn_key=[3])).standard_normal({noise})`.
+"""
+
+
+def export(checkpoint: Checkpoint, out: str, onnx: bool = False) -> None:
+    parts = {part: checkpoint.part(part) for part in ("ema", "text") if part in checkpoint.record["sha256"]}
+    known = {key: checkpoint.record.get(key) for key in ("step", "towers", "data")}
+    write_export(out, checkpoint.config, parts, {**known, "scores": _scores_of(checkpoint)}, onnx)
+
+
+def write_export(out: str, config: Config, parts: dict[str, bytes], facts: dict[str, Any], onnx: bool = False) -> None:
+    """Its marker is written last."""
+    if storage.is_file(out := storage.resolve(out)) or storage.names(out):
+        raise TigerError(f"{out} already holds something. Name a new or empty folder.")
+    with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # so that a failure leaves nothing in `out`
+        save_parts(folder, parts.items(), {**facts, "config": _public(config).model_dump(mode="json")}, EXPORT_MARKER)
+        usage = ""
+        if onnx:
+            from .to_onnx import write_onnx
+
+            usage = ONNX.format(context=write_onnx(folder, f"{folder}/model.onnx"), noise=config.model.noise_dim)
+        Path(folder, "README.md").write_text(_card(config, facts, usage), "utf-8")
+        for name in sorted(storage.names(folder), key=EXPORT_MARKER.__eq__):
+            storage.write(f"{out}/{name}", storage.read(f"{folder}/{name}"))
+
+
+def _public(config: Config) -> Config:
+    """Without the paths, servers and captions of where it was trained."""
+    private = {"inception", "statistics", "prompts", "cache", "workers", "gpus"}
+    tree = config.model_dump(exclude={"parallel": True, "tracking": True, "eval": private, "train": {"start_from"}})
+    return Config.model_validate({**tree, "text": config.text and {"weights": None, "vocabulary": None}})
+
+
+def _scores_of(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    run = Run(checkpoint.path.rpartition("/checkpoints/")[0] or checkpoint.path)
+    if run.checkpoint_path(checkpoint.step) != checkpoint.path:
+        return checkpoint.record.get("scores", [])
+    results = [series.results[checkpoint.step] for series in all_series(run) if checkpoint.step in series.results]
+    return [
+        {"scores": r["scores"], "protocol": {k: v for k, v in r["protocol"].items() if k != "checkpoint"}}
+        for r in results
+    ]
+
+
+def _card(config: Config, facts: dict[str, Any], usage: str) -> str:
+    tables = [
+        "| Metric | Score |\n|---|---|\n"
+        + "".join(f"| {name} | {value:.4g} |\n" for name, value in result["scores"].items())
+        + f"\n```json\n{json.dumps(result['protocol'], indent=1)}\n```"
+        for result in facts["scores"]
+    ]
+    origin = "These are weights from DF-GAN's own code."
+    if data := facts["data"]:
+        origin = (
+            f"These are the averaged weights after {facts['step']:,} steps of {config.train.batch_size} on "
+            f"{data['samples']:,} samples (fingerprint `{data['fingerprint'][:16]}`)"
+            + (", starting from another model." if config.train.start_from else ".")
+        )
+    text = facts["towers"]["clip.text"]["name"]
+    scores = "\n\n".join(tables) or "This checkpoint was not scored in its run."
+    return CARD.format(
+        size=config.model.size, origin=origin, version=version("tiger-gan"), text=text, onnx=usage, scores=scores
+    )

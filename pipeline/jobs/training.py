@@ -1,0 +1,135 @@
+"""The two training jobs. Each checks all that it can before it writes or starts anything."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from .. import plugins
+from ..config.schema import Config
+from ..data import sharding
+from ..data.options import Options
+from ..data.shards import Shards
+from ..data.sources.rows import Source
+from ..distributed.launcher import check_world, join_world, launched_rank
+from ..distributed.stopping import stopping_on_term
+from ..errors import Stopped
+from ..runs.overview import score_lines
+from ..runs.reporting import showing_notes, showing_progress
+from ..runs.retention import set_aside_damaged
+from ..runs.run import Run
+from ..runs.scores import all_series
+from .devices import check_gpu
+from .preflight import Inputs, Preflight, checked_shards, open_shards
+
+if TYPE_CHECKING:
+    from ..distributed.ranks import Ranks
+
+log = logging.getLogger(__name__)
+GRID_PROMPTS = 12
+
+
+def train(config: Config, data: str, folder: str) -> None:
+    """In this process, as one rank of a launcher, or on Ray with `parallel.workers`."""
+    run, rank = Run(folder), launched_rank()
+    if rank:  # rank 0 checks, claims and reports for all; if it refuses, the launcher ends the others
+        check_world(config)
+        check_gpu(config, run)
+        _train_here(config, open_shards(data, run), run, ())
+        return
+    job = Preflight(config, run, Inputs(data), on_ray=rank is None and (config.parallel.workers or 1) > 1)
+    job.check()
+    assert job.shards
+    with _claimed(run, config):
+        _train(config, job.shards, run, config.tracking.prompts, job.on_ray)
+    log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
+
+
+def pretrain(
+    config: Config, source: str, eval_source: str | None, folder: str, options: Options, eval_split: str | None = None
+) -> None:
+    """Shards, trains and scores on Ray. With nothing to score on and one worker, it trains in this process."""
+    run, on_ray = Run(folder), bool(eval_source) or (config.parallel.workers or 1) > 1
+    job = Preflight(config, run, Inputs(None, source, options, eval_source, eval_split), on_ray)
+    job.check()
+    shards, reference = job.shards, job.reference
+    captioned = (row.captions[0] for row in (reference.rows() if reference else ()) if row.captions)
+    prompts = config.tracking.prompts or list(islice(captioned, GRID_PROMPTS))
+    with _claimed(run, config), ExitStack() as stack:
+        if reference:
+            stack.enter_context(_scoring(config, reference, run))
+        if job.sharding:
+            sharding.shard(job.sharding, retry=False)
+            shards = checked_shards(config, run, job.sharding.out)
+        assert shards
+        _train(config, shards, run, prompts, on_ray)
+    for series in all_series(run):
+        log.info("%s", "\n".join(score_lines(series)))
+    log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
+
+
+@contextmanager
+def _scoring(config: Config, reference: Source, run: Run) -> Iterator[None]:
+    """Raises now what would otherwise be raised after training has begun."""
+    from ..evaluate.pool import working
+    from ..evaluate.scorer import Scorer
+    from ..evaluate.watch import watching
+
+    log.info("Loading the scoring networks and the reference pictures.")
+    with working(config, on_ray=True) as pool:
+        scorer = Scorer(config, reference, pool, run.cache)
+        scorer.check()
+        with watching(scorer, run, config.train.steps):  # it reads the reference beside sharding and training
+            yield
+
+
+@contextmanager
+def _claimed(run: Run, config: Config) -> Iterator[None]:
+    from ..tracking.mirror import tracked
+
+    with run.claimed(config, tracked), showing_notes(run):
+        set_aside_damaged(run)
+        yield
+
+
+def _train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], on_ray: bool) -> None:
+    start = run.latest_step() or 0
+    if start == config.train.steps and launched_rank() is None:  # a launcher's other ranks wait to be met
+        log.info("%s has reached step %d already. Raise train.steps to go on.", run.root, start)
+        return
+    log.info("Training from step %d on %s samples, with %s.", start, f"{shards.samples:,}", config.parallel.backend)
+    prompts = prompts or [sample.captions[0] for sample in shards.some(GRID_PROMPTS)]
+    with showing_progress(run, config, start):
+        (_train_on_ray if on_ray else _train_here)(config, shards, run, prompts)
+    if (step := run.latest_step()) != config.train.steps:
+        raise Stopped(f"Stopped as asked. The same command goes on from step {step}.")
+
+
+def _train_here(config: Config, shards: Shards, run: Run, prompts: Sequence[str]) -> None:
+    from ..train import loop
+
+    ranks = join_world(config)
+    if ranks.rank == 0:
+        log.info("Running on %s, in a world of %d.", ranks.device, ranks.size)
+    with stopping_on_term():
+        loop.train(config, shards, run, prompts, ranks)
+    ranks.leave()
+
+
+def _train_on_ray(config: Config, shards: Shards, run: Run, prompts: Sequence[str]) -> None:
+    from .on_ray import train_on_ray
+
+    with stopping_on_term():
+        train_on_ray(partial(_ray_worker, plugins.allowed(), config, shards, run, prompts), config, run)
+
+
+def _ray_worker(
+    modules: set[str], config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: "Ranks"
+) -> None:
+    from ..train import loop
+
+    plugins.allow(modules)
+    check_gpu(config, run)  # Ray also counts GPUs that torch cannot use, and a node may be new since the job began
+    loop.train(config, shards, run, prompts, ranks)

@@ -1,0 +1,1 @@
+"""Loads pretrained networks, builds trained ones, and chooses the fast path."""

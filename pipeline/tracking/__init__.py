@@ -1,0 +1,1 @@
+"""Mirrors runs into MLflow, registers models and opens the dashboard."""

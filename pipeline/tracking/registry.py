@@ -1,0 +1,63 @@
+"""A generator as a model in MLflow's registry, which `mlflow.pyfunc.load_model` opens."""
+
+import re
+import tempfile
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from .. import registry as loader
+from ..inference.export import export
+from ..runs.checkpoint import Checkpoint
+from ..runs.run import Run
+
+# The package's own code goes with the model, since it is on no registry.
+NEEDS = (
+    "torch",
+    "torchvision",
+    "open_clip_torch",
+    "timm",
+    "pydantic",
+    "ruamel.yaml",
+    "fsspec",
+    "psutil",
+    "mlflow",
+    "braceexpand",
+)
+warnings.filterwarnings("ignore", message=".*An input example was not provided")  # one would draw, in the job
+
+
+def model_name(run: Run) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '-', run.root.rpartition('/')[2])[:40]}-{run.facts()['id'][:6]}"
+
+
+def register(client: Any, info: Any, run: Run, step: int, alias: str, description: str) -> None:
+    """Makes `alias` name the version that holds this step."""
+    import mlflow.pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types import ParamSchema, ParamSpec
+
+    name, place = model_name(run), f"models/{step:08d}"
+    if not client.search_registered_models(f"name = '{name}'"):
+        client.create_registered_model(
+            name, description="Give `predict` prompts. It returns (n, height, width, 3) bytes."
+        )
+    found = [v for v in client.search_model_versions(f"name = '{name}'") if v.tags.get("step") == str(step)]
+    if not found:
+        with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
+            export(Checkpoint(run.checkpoint_path(step)), f"{folder}/export")
+            mlflow.pyfunc.save_model(
+                f"{folder}/model",
+                loader_module=loader.__name__,
+                data_path=f"{folder}/export",
+                code_paths=[str(Path(__file__).parents[2])],
+                pip_requirements=[f"{package}=={version(package).partition('+')[0]}" for package in NEEDS],
+                signature=ModelSignature(
+                    params=ParamSchema([ParamSpec("seed", "long", 0), ParamSpec("count", "long", 1)])
+                ),
+            )
+            client.log_artifacts(info.run_id, f"{folder}/model", place)
+        source, tags = f"{info.artifact_uri}/{place}", {"step": str(step)}
+        found = [client.create_model_version(name, source, info.run_id, tags, description=description)]
+    client.set_registered_model_alias(name, alias, found[0].version)
