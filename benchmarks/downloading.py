@@ -26,11 +26,11 @@ TURNS = 3
 
 
 def serve(files: list[bytes]) -> int:
-    async def picture(request: web.Request) -> web.Response:
+    async def image(request: web.Request) -> web.Response:
         return web.Response(body=files[int(request.match_info["number"]) % len(files)], content_type="image/jpeg")
 
     app, listener = web.Application(), socket.create_server(("127.0.0.1", 0), backlog=1024)
-    app.router.add_get("/{number}.jpg", picture)
+    app.router.add_get("/{number}.jpg", image)
     options = {"sock": listener, "handle_signals": False, "print": None, "loop": asyncio.new_event_loop()}
     threading.Thread(target=web.run_app, args=[app], kwargs=options, daemon=True).start()
     return listener.getsockname()[1]
@@ -51,14 +51,14 @@ def timed(command: list[object], rows: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pictures", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("rows", type=int)
     parser.add_argument("--img2dataset", required=True)
     args, cores = parser.parse_args(), os.cpu_count() or 1
-    port = serve([path.read_bytes() for path in sorted(args.pictures.glob("*.jpg"))])
+    port = serve([path.read_bytes() for path in sorted(args.images.glob("*.jpg"))])
     with tempfile.TemporaryDirectory() as folder:
         listing, ours, theirs = (Path(folder, name) for name in ("list.tsv", "ours", "theirs"))
-        lines = (f"http://127.0.0.1:{port}/{n}.jpg\tthe picture with the number {n}\n" for n in range(args.rows))
+        lines = (f"http://127.0.0.1:{port}/{n}.jpg\tthe image with the number {n}\n" for n in range(args.rows))
         listing.write_text("url\tcaption\n" + "".join(lines))
         flags = (
             "--input_format tsv --caption_col caption --output_format webdataset --image_size 256 --encode_quality 95"

@@ -2,7 +2,7 @@
 
     python benchmarks/loading.py SHARDS [THEIR_COPY_ON_S3]
 
-Both give batches of 64 cropped and flipped 256 px pictures with CLIP's tokens, in turns, in this process. webdataset
+Both give batches of 64 cropped and flipped 256 px images with CLIP's tokens, in turns, in this process. webdataset
 has no reader for S3, so it always has the local files.
 """
 

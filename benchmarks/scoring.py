@@ -39,7 +39,7 @@ from tiger_gan.pipeline.evaluate.scorer import Scorer
 from tiger_gan.pipeline.evaluate.worker import BATCH
 from tiger_gan.pipeline.networks.build import build_generator
 from tiger_gan.pipeline.networks.pretrained import load_text_encoder, text_identity
-from tiger_gan.pipeline.rng import Purpose, generator
+from tiger_gan.pipeline.rng import Purpose, make_rng
 from tiger_gan.pipeline.runs.checkpoint import MARKER, Checkpoint, save_parts
 from tiger_gan.pipeline.runs.run import find_checkpoint
 
@@ -112,8 +112,8 @@ def against_clean_fid(scorer: Scorer, checkpoint: Checkpoint, tiger: Tiger, fold
         with ThreadPoolExecutor() as threads:
             for first in range(0, len(prompts), batch):
                 numbers = range(first, min(first + batch, len(prompts)))
-                rngs = [generator(settings.seed, Purpose.SCORE_NOISE, number) for number in numbers]
-                images = tiger.draw(prompts[first : first + batch], rngs, settings.truncation).cpu().numpy()
+                rngs = [make_rng(settings.seed, Purpose.SCORE_NOISE, number) for number in numbers]
+                images = tiger.generate_batch(prompts[first : first + batch], rngs, settings.truncation).cpu().numpy()
                 list(threads.map(lambda n, image: Image.fromarray(image).save(saved / f"{n}.png"), numbers, images))
 
     _, saving = timed(save_images)

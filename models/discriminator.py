@@ -141,7 +141,7 @@ class Discriminator(nn.Module):
     def forward(
         self, real: Features, fake: Features, sentence: Tensor, wrong: Tensor, skipped: tuple[str, ...] = ()
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Equation 3 without the `skipped` terms, and each head's scores and terms, all for each picture.
+        """Equation 3 without the `skipped` terms, and each head's scores and terms, all for each image.
 
         The means are the caller's. Compiled here they fuse into one kernel, which crashes Triton 3.6 at small batches.
         """
@@ -157,6 +157,6 @@ class Discriminator(nn.Module):
         return loss, report
 
     def score(self, features: Features, sentence: Tensor) -> Tensor:
-        """The heads' weighted sum for each picture."""
+        """The heads' weighted sum for each image."""
         with torch.autocast(sentence.device.type, torch.bfloat16, enabled=self.bf16):
             return sum(head.weight * head(features[name], sentence) for name, head in self.heads.items())  # type: ignore[return-value]

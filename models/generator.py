@@ -68,14 +68,14 @@ class DeepFusion(nn.Module):
             torch.stack([layer.bias for layer in second]),
         ]
 
-    def forward(self, x: Tensor, condition: Tensor, owed: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, pending_bias: Tensor | None = None) -> Tensor:
         """Leaves its convolution's bias out. One that is `owed` to `x` goes into the shift, which saves a pass."""
         weights = self.fixed if self.fixed and not torch.compiler.is_exporting() else self.arranged()
         kernel, weight, bias, last_weight, last_bias = weights
         hidden = F.relu(F.linear(condition, weight, bias)).unflatten(1, (4, -1)).transpose(0, 1)  # (4, batch, width)
         values = torch.baddbmm(last_bias[:, None], hidden, last_weight.mT)
-        if owed is not None:
-            values = torch.stack([values[0], (values[1] + values[0] * owed).to(values.dtype), *values[2:]])
+        if pending_bias is not None:
+            values = torch.stack([values[0], (values[1] + values[0] * pending_bias).to(values.dtype), *values[2:]])
         return convolve(modulate(x, values, self.triton), kernel, self.upsample)
 
 
@@ -111,10 +111,10 @@ class HFBlock(nn.Module):
         self.fusion = GlobalFusion(width_out, parts)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        branch, owed = x, cast(Any, None)
+        branch, pending_bias = x, cast(Any, None)
         for deep in cast(Sequence[DeepFusion], self.deep):
-            branch, owed = deep(branch, condition, owed), deep.conv.bias
-        branch = branch + owed.to(branch.dtype)[:, None, None]
+            branch, pending_bias = deep(branch, condition, pending_bias), deep.conv.bias
+        branch = branch + pending_bias.to(branch.dtype)[:, None, None]
         return _add_upsampled(self.fusion(branch), self.shortcut(x))
 
 
@@ -131,7 +131,7 @@ def level_widths(size: int, width: int) -> list[int]:
 
 
 class Generator(nn.Module):
-    """Noise and a sentence vector to a picture in about [-1, 1]: without `tanh`, clamp it for display."""
+    """Noise and a sentence vector to an image in about [-1, 1]: without `tanh`, clamp it for display."""
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class Generator(nn.Module):
                 module.triton = triton
         return self
 
-    def for_drawing(self) -> Self:
+    def for_inference(self) -> Self:
         """Arranges the weights once, where they are now, and not in every call. It cannot be trained afterwards."""
         dtype = torch.bfloat16 if self.bf16 else self.stem.weight.dtype
         with self._autocast():

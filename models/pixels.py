@@ -25,7 +25,7 @@ class DownBlock(nn.Module):
 
 
 class PixelAdapter(nn.Module):
-    """A picture to a 4x4 map, 8 times `width` wide."""
+    """An image to a 4x4 map, 8 times `width` wide."""
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""AttnGAN's text encoder: a bidirectional LSTM over a data set's own vocabulary."""
+"""AttnGAN's text encoder: a bidirectional LSTM over a dataset's own vocabulary."""
 
 import re
 from collections.abc import Sequence

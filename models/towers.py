@@ -49,16 +49,16 @@ class Patches(nn.Module):
         return F.linear(x.permute(0, 2, 4, 1, 3, 5).flatten(3), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
-def resized(pictures: Tensor, size: int) -> Tensor:
-    if pictures.shape[-1] == size:
-        return pictures
+def resized(images: Tensor, size: int) -> Tensor:
+    if images.shape[-1] == size:
+        return images
     # Shrinking by 2 or more, plain bilinear skips pixels, and the generator would never learn those.
-    return F.interpolate(pictures, size, mode="bilinear", antialias=pictures.shape[-1] >= 2 * size)
+    return F.interpolate(images, size, mode="bilinear", antialias=images.shape[-1] >= 2 * size)
 
 
-def prepared(pictures: Tensor, size: int, normalisation: Mapping[str, Any]) -> Tensor:
-    """Pictures of any size in [-1, 1], as a tower was trained to take them."""
-    channels = zip(resized(pictures, size).unbind(1), normalisation["mean"], normalisation["std"], strict=True)
+def prepared(images: Tensor, size: int, normalisation: Mapping[str, Any]) -> Tensor:
+    """Images of any size in [-1, 1], as a tower was trained to take them."""
+    channels = zip(resized(images, size).unbind(1), normalisation["mean"], normalisation["std"], strict=True)
     return torch.stack([((channel + 1) / 2 - mean) / std for channel, mean, std in channels], dim=1)
 
 
@@ -78,9 +78,9 @@ class VisionTower(nn.Module):
     def pool(self, tokens: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, pictures: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
+    def forward(self, images: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
         """The tapped blocks' patch tokens as maps and, if `pooled`, the embedding, which takes every block."""
-        x = self.embed(prepared(pictures, self.size, self.normalisation).to(next(self.parameters()).dtype))
+        x = self.embed(prepared(images, self.size, self.normalisation).to(next(self.parameters()).dtype))
         maps: list[Tensor] = []
         for number, block in enumerate(self.blocks, start=1):
             if not pooled and len(maps) == len(self.layers):
@@ -144,15 +144,15 @@ class LastMapTower(nn.Module):
             return x[:, -(grid**2) :].unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
         return x if x.shape[2] == x.shape[3] else x.permute(0, 3, 1, 2)
 
-    def forward(self, pictures: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
-        x = prepared(pictures, self.size, self.normalisation).to(next(self.parameters()).dtype)
+    def forward(self, images: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
+        x = prepared(images, self.size, self.normalisation).to(next(self.parameters()).dtype)
         return [self._last_map(x) for _ in self.layers], self.network(x) if pooled else None
 
 
 class Towers(nn.ModuleDict):
     """Every vision tower by name. The one named `clip` also gives the embedding for the CLIP loss.
 
-    With `pixels`, the pictures themselves are one more level, for DF-GAN's head.
+    With `pixels`, the images themselves are one more level, for DF-GAN's head.
     """
 
     def __init__(self, towers: Mapping[str, nn.Module], pixels: bool = False) -> None:
@@ -162,12 +162,12 @@ class Towers(nn.ModuleDict):
     def tower(self, name: str) -> VisionTower:
         return cast(VisionTower, self[name])
 
-    def forward(self, pictures: Tensor, crops: Tensor | None, pooled: bool) -> tuple[Features, Tensor | None]:
+    def forward(self, images: Tensor, crops: Tensor | None, pooled: bool) -> tuple[Features, Tensor | None]:
         if crops is not None:
-            pictures = crop(pictures, crops)
-        features, embedding = {"pixels": [pictures]} if self.pixels else {}, None
+            images = crop(images, crops)
+        features, embedding = {"pixels": [images]} if self.pixels else {}, None
         sizes = {self.tower(name).size: None for name in self}
-        by_size = {size: resized(pictures, size) for size in sizes}
+        by_size = {size: resized(images, size) for size in sizes}
         for name in self:
             tower = self.tower(name)
             if name == "clip" and pooled:
@@ -179,10 +179,10 @@ class Towers(nn.ModuleDict):
         return features, embedding
 
 
-def crop(pictures: Tensor, crops: Tensor) -> Tensor:
+def crop(images: Tensor, crops: Tensor) -> Tensor:
     """A differentiable square crop, stretched back. `crops` is (batch, 3): side, left and top, as shares."""
-    size = pictures.shape[-1]
-    centres = (torch.arange(size, device=pictures.device, dtype=pictures.dtype) + 0.5) / size
+    size = images.shape[-1]
+    centres = (torch.arange(size, device=images.device, dtype=images.dtype) + 0.5) / size
     x, y = (2 * (crops[:, 1:, None] + crops[:, :1, None] * centres) - 1).unbind(1)  # each (batch, size)
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-    return F.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -29,21 +29,21 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def pictures(tmp_path_factory):
-    """An image folder with 40 training and 10 test pictures."""
-    from tests.making import picture_folder
+def images(tmp_path_factory):
+    """An image folder with 40 training and 10 test images."""
+    from tests.making import image_folder
 
     root = tmp_path_factory.mktemp("pictures")
-    picture_folder(root / "train", 40)
-    picture_folder(root / "test", 10, first=40)
+    image_folder(root / "train", 40)
+    image_folder(root / "test", 10, first=40)
     return root
 
 
 @pytest.fixture(scope="session")
-def shards(pictures, tmp_path_factory):
+def shards(images, tmp_path_factory):
     from tests.making import shard
 
-    return shard(pictures, tmp_path_factory.mktemp("shards"))
+    return shard(images, tmp_path_factory.mktemp("shards"))
 
 
 @pytest.fixture(scope="session")

@@ -62,7 +62,7 @@ def _rank(folder, rank, size, per_node, function, arguments):
     ranks = Ranks(torch.device("cpu"), rank, size, rank % per_node, per_node)
     ranks.join(60, dist.FileStore(str(folder / "store"), size))
     (folder / str(rank)).write_bytes(pickle.dumps(function(ranks, *arguments)))
-    ranks.any()
+    ranks.barrier()
 
 
 def on_ranks(folder, size, function, *arguments, per_node=None):

@@ -10,7 +10,7 @@ from torch import nn
 
 
 def settled(network):
-    """With the batch norms' statistics of some pictures, so that features neither vanish nor explode."""
+    """With the batch norms' statistics of some images, so that features neither vanish nor explode."""
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1

@@ -30,7 +30,7 @@ DFGAN = ("--model.global_fusion=[]", "--model.tanh=true", "--towers.clip.weight=
 DFGAN += ("--pixels.width=3", "--train.clip_weight=0")
 
 
-def picture(number, size=(96, 72)):
+def image(number, size=(96, 72)):
     """Smooth, and different for each number."""
     coarse = np.random.default_rng(number).integers(0, 256, (3, 4, 3), np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
@@ -49,10 +49,10 @@ def put(root, files):
     return root
 
 
-def picture_folder(root, count, first=0):
+def image_folder(root, count, first=0):
     numbers = range(first, first + count)
-    rows = [{"file_name": f"{n}.png", "text": [f"picture {n}", f"the picture with number {n}"]} for n in numbers]
-    files = {f"{n}.png": encoded(picture(n)) for n in numbers}
+    rows = [{"file_name": f"{n}.png", "text": [f"image {n}", f"the image with number {n}"]} for n in numbers]
+    files = {f"{n}.png": encoded(image(n)) for n in numbers}
     return put(root, {**files, "metadata.jsonl": "".join(json.dumps(row) + "\n" for row in rows)})
 
 
@@ -68,7 +68,7 @@ def tar_of(files):
 
 
 def sample_tar(numbers):
-    pairs = ({f"{n}.jpg": encoded(picture(n), "JPEG"), f"{n}.txt": f"picture {n}"} for n in numbers)
+    pairs = ({f"{n}.jpg": encoded(image(n), "JPEG"), f"{n}.txt": f"image {n}"} for n in numbers)
     return tar_of({name: content for pair in pairs for name, content in pair.items()})
 
 
@@ -77,16 +77,16 @@ def coco_folder(root, split, numbers):
         "images": [{"id": n, "file_name": f"{n}.jpg"} for n in numbers],
         "annotations": [{"image_id": n, "caption": f"caption {k} of {n}"} for n in numbers for k in range(2)],
     }
-    files = {f"{split}/{n}.jpg": encoded(picture(n), "JPEG") for n in numbers}
+    files = {f"{split}/{n}.jpg": encoded(image(n), "JPEG") for n in numbers}
     return put(root, {**files, f"annotations/captions_{split}.json": json.dumps(document)})
 
 
 def random_batch(config, seed, dtype=torch.float32):
-    count, size, chance = config.train.batch_size, config.model.size, torch.Generator().manual_seed(seed)
-    pictures = torch.randint(256, (count, 3, size, size), dtype=torch.uint8, generator=chance)
-    noise = torch.randn(count, config.model.noise_dim, generator=chance).to(dtype)
-    crops = (torch.rand(2, count, 3, generator=chance) / 10 + torch.tensor([0.8, 0, 0])).to(dtype)
-    return Batch(pictures, tokenize([f"caption {seed} and {i * 7}" for i in range(count)]), noise, *crops)
+    count, size, rng = config.train.batch_size, config.model.size, torch.Generator().manual_seed(seed)
+    images = torch.randint(256, (count, 3, size, size), dtype=torch.uint8, generator=rng)
+    noise = torch.randn(count, config.model.noise_dim, generator=rng).to(dtype)
+    crops = (torch.rand(2, count, 3, generator=rng) / 10 + torch.tensor([0.8, 0, 0])).to(dtype)
+    return Batch(images, tokenize([f"caption {seed} and {i * 7}" for i in range(count)]), noise, *crops)
 
 
 def random_state(config, frozen):

@@ -10,7 +10,6 @@ from packaging.utils import canonicalize_name
 from ruamel.yaml import YAML
 
 from tests.making import ROOT, tiger
-from tiger_gan.pipeline.jobs import training as job
 
 PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
 
@@ -18,7 +17,7 @@ PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().
 def test_the_ray_jobs_command_is_valid_and_fits_its_cluster(monkeypatch):
     spec, configs = YAML(typ="safe").load(ROOT / "infra/rayjob.yaml")["spec"], []
     _, script, *flags = shlex.split(spec["entrypoint"])
-    monkeypatch.setattr(job, "pretrain", lambda config, *_: configs.append(config))
+    monkeypatch.setattr(training, "pretrain", lambda config, *_: configs.append(config))
     tiger("pretrain", "--config", "cc12m", *flags)
     (group,), (config,) = spec["rayClusterSpec"]["workerGroupSpecs"], configs
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] * group["replicas"]

@@ -14,9 +14,9 @@ RELEASED = pytest.mark.parametrize("folder", sorted((ROOT / "tests/released").it
 
 
 @RELEASED
-def test_a_stored_model_draws_the_same_picture(folder):
-    (picture,) = Tiger.load(folder / "run", "cpu").generate("a red bird", seed=1)
-    assert np.abs(np.asarray(picture).astype(int) - np.asarray(Image.open(folder / "a-red-bird_seed1.png"))).max() <= 1
+def test_a_stored_model_generates_the_same_image(folder):
+    (image,) = Tiger.load(folder / "run", "cpu").generate("a red bird", seed=1)
+    assert np.abs(np.asarray(image).astype(int) - np.asarray(Image.open(folder / "a-red-bird_seed1.png"))).max() <= 1
 
 
 @RELEASED
@@ -28,5 +28,5 @@ def test_a_stored_run_goes_on_along_the_same_curve(folder, tmp_path):
 
 
 @RELEASED
-def test_a_stored_export_draws_its_runs_picture(folder):
+def test_a_stored_export_generates_its_runs_image(folder):
     assert Tiger.load(folder / "export").generate("a red bird") == Tiger.load(folder / "run").generate("a red bird")

@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import BaseRequestHandler
 
-from tests.making import encoded, picture
+from tests.making import encoded, image
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -27,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
             elif page is not None:
                 self.answer(page)
             elif (name := self.path[1:].removesuffix(".jpg")).isdigit():
-                self.answer(encoded(picture(int(name)), "JPEG"))
+                self.answer(encoded(image(int(name)), "JPEG"))
             else:
                 self.answer(b"", 404)
 
@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Web(ThreadingHTTPServer):
-    """`/NUMBER.jpg` is that picture, unless `pages` has other bytes, a status or a function for the path."""
+    """`/NUMBER.jpg` is that image, unless `pages` has other bytes, a status or a function for the path."""
 
     request_queue_size = 256
 

@@ -36,7 +36,7 @@ def _column(
     H: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tuple:
-    """A strip's four pixels, with REACH more above and below. Outside its own picture, they are zero."""
+    """A strip's four pixels, with REACH more above and below. Outside its own image, they are zero."""
     pixels = ()  # type: tuple
     for i in tl.static_range(4 + 2 * REACH):
         inside = (row + (i - REACH) * D >= 0) & (row + (i - REACH) * D < H)

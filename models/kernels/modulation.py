@@ -15,7 +15,7 @@ from .tiles import channels_last, like, rounds_for, tiling
 
 @triton.jit
 def _values(values: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tuple:
-    """This program's picture's two scales and shifts, from (4, batch, C)."""
+    """This program's image's two scales and shifts, from (4, batch, C)."""
     own = ()  # type: tuple
     for i in tl.static_range(4):
         at = values + (i * tl.num_programs(2) + tl.program_id(2)) * C + channel
@@ -27,7 +27,7 @@ def _values(values: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tuple:
 def _places(
     tile: tl.tensor, channel: tl.tensor, PIXELS: tl.constexpr, C: tl.constexpr, TILE_P: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """And which of them are within this program's picture."""
+    """And which of them are within this program's image."""
     pixel = tile * TILE_P + tl.arange(0, TILE_P)[:, None]
     return (tl.program_id(2).to(tl.int64) * PIXELS + pixel) * C + channel, (pixel < PIXELS) & (channel < C)
 
@@ -59,7 +59,7 @@ def gradient_kernel(
     values: tl.tensor,
     gradient: tl.tensor,
     by_x: tl.tensor,
-    sums: tl.tensor,  # (programs for one picture, 4, batch, C)
+    sums: tl.tensor,  # (programs for one image, 4, batch, C)
     SLOPE: tl.constexpr,
     ROUNDS: tl.constexpr,
     PIXELS: tl.constexpr,

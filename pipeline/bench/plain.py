@@ -13,7 +13,7 @@ from ...models.towers import Features, crop
 from ..config.schema import Train
 from ..data.loader import Batch
 from ..data.tokens import padded
-from ..networks.pretrained import Frozen
+from ..networks.pretrained import FrozenEncoders
 
 
 def lrelu(x: Tensor) -> Tensor:
@@ -50,10 +50,10 @@ def generate(generator: Any, noise: Tensor, sentence: Tensor) -> Tensor:
     return x.tanh() if generator.tanh else x
 
 
-def see(frozen: Frozen, pictures: Tensor, crops: Tensor | None) -> tuple[Features, Tensor]:
+def see(frozen: FrozenEncoders, images: Tensor, crops: Tensor | None) -> tuple[Features, Tensor]:
     """Every tower, to its end."""
-    pictures = pictures if crops is None else crop(pictures, crops)
-    seen = {name: tower(pictures, pooled=True) for name, tower in frozen.towers.items()}
+    images = images if crops is None else crop(images, crops)
+    seen = {name: tower(images, pooled=True) for name, tower in frozen.towers.items()}
     return {name: maps for name, (maps, _) in seen.items()}, seen["clip"][1]
 
 
@@ -93,13 +93,13 @@ def discriminator_loss(discriminator: Any, real: Features, fake: Features, sente
 
 
 def step(
-    generator: Any, discriminator: Any, adam_g: Any, adam_d: Any, frozen: Frozen, batch: Batch, train: Train
+    generator: Any, discriminator: Any, adam_g: Any, adam_d: Any, frozen: FrozenEncoders, batch: Batch, train: Train
 ) -> tuple[Tensor, Tensor]:
     """For TIGER's own kind of model: tower heads with the adapters A and B, and the cosine."""
     sentence = encode(frozen.text, batch.tokens)
     neighbours = [i - 1 if i % train.group_size else i + train.group_size - 1 for i in range(len(sentence))]
     real_crops, fake_crops = (batch.real_crops, batch.fake_crops) if train.crop < 1 else (None, None)
-    real, _ = see(frozen, batch.pictures.to(sentence.dtype) / 255 * 2 - 1, real_crops)
+    real, _ = see(frozen, batch.images.to(sentence.dtype) / 255 * 2 - 1, real_crops)
     with torch.no_grad():
         fake, _ = see(frozen, generate(generator, batch.noise, sentence), fake_crops)
     adam_d.zero_grad()

@@ -1,4 +1,4 @@
-"""Times each stage on this machine, on made-up pictures and random towers: they cost as much as real ones."""
+"""Times each stage on this machine, on made-up images and random towers: they cost as much as real ones."""
 
 import copy
 import io
@@ -33,7 +33,7 @@ from ..evaluate.selection import load_metrics
 from ..inference.sampler import Tiger, sampling_path
 from ..jobs.training import GRID_PROMPTS
 from ..networks.build import build_discriminator, build_generator
-from ..networks.pretrained import Frozen, load_frozen
+from ..networks.pretrained import FrozenEncoders, load_frozen
 from ..train.gan import Gan
 from ..train.recorder import grid_images
 from ..train.step_check import checked_path, made_up_batch
@@ -56,10 +56,10 @@ def with_random_networks(config: Config) -> Config:
 def write_photographs(folder: Path, count: int) -> None:
     """640 x 480, with enough detail to be as large as photographs are."""
     folder.mkdir()
-    chance, files = np.random.default_rng(0), []
+    rng, files = np.random.default_rng(0), []
     for _ in range(20):
         layers = [
-            Image.fromarray(chance.integers(0, 256, (n * 3, n * 4, 3), np.uint8)).resize((640, 480)) for n in (4, 40)
+            Image.fromarray(rng.integers(0, 256, (n * 3, n * 4, 3), np.uint8)).resize((640, 480)) for n in (4, 40)
         ]
         Image.blend(layers[0], layers[1], 0.25).save(file := io.BytesIO(), "JPEG", quality=95)
         files.append(file.getvalue())
@@ -107,7 +107,7 @@ class Stages:
         return {"all": costs.total(), **dict(costs.most_common(COSTS))}
 
     @cached_property
-    def frozen(self) -> Frozen:
+    def frozen(self) -> FrozenEncoders:
         return load_frozen(self.config)
 
     @cached_property
@@ -150,9 +150,9 @@ class Stages:
         }
         if self.on_gpu:  # which is idle each time, so that no launch waits for room in its queue
             report["host_seconds_per_step"] = median(timeit.repeat(step, torch.cuda.synchronize, number=1))
-        redraw = partial(gan.generate, gan.encode(self.batch.to(self.device)), last=True, to_learn=False)
+        regenerate = partial(gan.generate, gan.encode(self.batch.to(self.device)), last=True, to_learn=False)
         report["seconds_to_draw_again"] = (
-            self.seconds(redraw) if gan.grad_accum_steps == 1 else 0.0
+            self.seconds(regenerate) if gan.grad_accum_steps == 1 else 0.0
         )  # or the step has it
         if with_profile:
             report["milliseconds"] = self.largest_costs(step)
@@ -169,7 +169,7 @@ class Stages:
         """What training waits for. The rest of a checkpoint is written meanwhile."""
         grid_images(self.config, gan.state()["ema"], gan.text, self.device, [CAPTION] * GRID_PROMPTS)
 
-    def drawing(self, with_plain: bool, compile: bool = False) -> dict[str, Any]:
+    def generating(self, with_plain: bool, compile: bool = False) -> dict[str, Any]:
         """From the prompt to the bytes on the host."""
         generator, text = build_generator(self.config, self.frozen.text.dim), self.frozen.text
         tiger = Tiger.from_weights(
@@ -178,7 +178,7 @@ class Stages:
         one = self.seconds(lambda: tiger.generate(CAPTION))
         count = 16 * tiger.batch_size
         each = (
-            self.seconds(lambda: deque(tiger.pixels(CAPTION, 0, count), 0), warm_up=1) / count if self.on_gpu else one
+            self.seconds(lambda: deque(tiger.arrays(CAPTION, 0, count), 0), warm_up=1) / count if self.on_gpu else one
         )
         report = {"milliseconds_for_one": 1000 * one, "pictures_per_second": 1 / each}
         if with_plain:
@@ -210,7 +210,7 @@ class Stages:
 
     @torch.no_grad()
     def scoring(self) -> dict[str, Any]:
-        images, rates = self.batch.pictures[: 64 if self.on_gpu else 4], {}
+        images, rates = self.batch.images[: 64 if self.on_gpu else 4], {}
         for key in load_metrics(self.config.eval.without_plugins().metrics).extractors():
             extractor = (
                 random_inception(self.device)

@@ -45,7 +45,7 @@ def _source_flags(add: Callable[..., object]) -> None:
     for name, kind, meaning in (
         ("per_host", _at_least(1), "connections to one host"),
         ("deadline", _within(0.1, 3600), "seconds for one URL"),
-        ("min_yield", _within(0, 1), "stop if a smaller share of the URLs gives a picture"),
+        ("min_yield", _within(0, 1), "stop if a smaller share of the URLs gives an image"),
     ):
         add(f"--{name}", type=kind, default=getattr(Fetching, name), help=f"{meaning} (default: %(default)s)")
 
@@ -68,14 +68,14 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("demo", commands.demo, "run the whole pipeline on emoji, in minutes on a CPU", SETTINGS)
     add("--out", default="runs/demo", help="the folder to fill (default: %(default)s)")
 
-    add = command("shard", commands.shard, "turn captioned pictures into training shards, on Ray")
-    add("source", help="webdataset tars (a quoted pattern or HTTP too), a list of URLs, Parquet, pictures, COCO or CUB")
+    add = command("shard", commands.shard, "turn captioned images into training shards, on Ray")
+    add("source", help="webdataset tars (a quoted pattern or HTTP too), a list of URLs, Parquet, images, COCO or CUB")
     add("out", help="a new folder, or that of an earlier try")
     add(
         "--size",
         type=_at_least(64),
         default=Options.size,
-        help="the stored pictures' shorter side (default: %(default)s)",
+        help="the stored images' shorter side (default: %(default)s)",
     )
     add(
         "--min_size",
@@ -98,7 +98,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("pretrain", commands.pretrain, "shard, train and score, on Ray", SETTINGS)
     add("--config", required=True, help=config)
     add("--source", required=True, help="what `tiger shard` takes, or what it made")
-    add("--eval_source", required=True, help="held-out captioned pictures, such as COCO")
+    add("--eval_source", required=True, help="held-out captioned images, such as COCO")
     add("--run", required=True, help=run)
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
@@ -115,11 +115,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
 
-    add = command("finetune", commands.finetune, "shard your own pictures, and train a model further on them", SETTINGS)
+    add = command("finetune", commands.finetune, "shard your own images, and train a model further on them", SETTINGS)
     add("model", help=model)
     add("source", help="what `tiger shard` takes, or what it made")
     add("--run", required=True, help=run)
-    add("--eval_source", help="held-out captioned pictures, to score each checkpoint on")
+    add("--eval_source", help="held-out captioned images, to score each checkpoint on")
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
 
@@ -127,35 +127,35 @@ def make_parser() -> argparse.ArgumentParser:
     add("table", help=f"a YAML file, or one of: {', '.join(TABLES)}")
     add("--config", help=f"{config}, to which each row's changes are applied (default: the table's base)")
     add("--source", required=True, help="what `tiger shard` takes, or what it made")
-    add("--eval_source", required=True, help="held-out captioned pictures")
+    add("--eval_source", required=True, help="held-out captioned images")
     add("--out", required=True, help="the sweep's folder; the same command again resumes it")
     add("--rows", help="only these, with commas between them")
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
 
     add = command("eval", commands.evaluate, "score a model, as JSON", "Settings can follow as --eval.key VALUE.")
-    add("model", help=f"{model}; or a folder of another model's pictures")
-    add("--data", required=True, help="held-out captioned pictures, in any layout that `tiger shard` takes")
+    add("model", help=f"{model}; or a folder of another model's images")
+    add("--data", required=True, help="held-out captioned images, in any layout that `tiger shard` takes")
     add("--split", help=f"{SPLIT} (default: the validation or test one)")
-    add("--samples", type=_at_least(2), help="pictures to draw (default: one a caption, 30,000 at most)")
+    add("--samples", type=_at_least(2), help="images to draw (default: one a caption, 30,000 at most)")
     add("--metrics", help=f"any of {','.join(METRICS)} (default: the config's)")
     add("--protocol", help="clean, or galip to compare with the papers' tables (default: the config's)")
     add("--prompts", metavar="FILE", help="one a line, in place of the captions of --data")
-    add("--config", help="for a folder of pictures: the recipe or file whose size and networks count (default: cc12m)")
+    add("--config", help="for a folder of images: the recipe or file whose size and networks count (default: cc12m)")
     add("--watch", action="store_true", help="score every checkpoint of a run as it appears, into the run and MLflow")
 
-    add = command("generate", commands.generate, "draw pictures")
+    add = command("generate", commands.generate, "draw images")
     add("model", help=model)
     add("prompts", nargs="*", metavar="prompt")
     add("--prompts", dest="prompt_file", metavar="FILE", help="more of them, one a line")
     add("--out", required=True, help="the folder for the PNGs; nothing in it is overwritten")
     add("--seed", type=_at_least(0), default=0, help="the first seed (default: %(default)s)")
-    add("--count", type=_at_least(1), default=1, help="pictures for each prompt (default: %(default)s)")
+    add("--count", type=_at_least(1), default=1, help="images for each prompt (default: %(default)s)")
 
     add(
         "--truncation",
         type=_within(0.01, 2),
-        help="lower gives less variety and more typical pictures (default: the model's)",
+        help="lower gives less variety and more typical images (default: the model's)",
     )
     add("--grid", action="store_true", help="one captioned sheet, in place of a file each")
     add("--interpolate", action="store_true", help="one animated PNG that passes through all the prompts and seeds")
@@ -171,7 +171,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("checkpoint", help="its state_epoch_*.pth")
     add("out", help="a new folder")
     add("--text_encoder", required=True, help="AttnGAN's text_encoder*.pth, which it was trained with")
-    add("--vocabulary", required=True, help="that data set's captions_DAMSM.pickle or captions.pickle")
+    add("--vocabulary", required=True, help="that dataset's captions_DAMSM.pickle or captions.pickle")
 
     add = command("dashboard", commands.dashboard, "open a run in MLflow")
     add("run", help="the folder of a run or a sweep")
@@ -183,7 +183,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
     add("--steps", type=_at_least(1), help="training steps to time, after the warm-up (default: a few seconds' worth)")
     add("--only", help="any of training,drawing,scoring,sharding,loading (default: all)")
-    add("--plain", action="store_true", help="also time the plain fp32 formula, for the step and for a picture")
+    add("--plain", action="store_true", help="also time the plain fp32 formula, for the step and for an image")
     add("--profile", action="store_true", help="also list the step's largest costs, by kernel")
     add("--compile", action="store_true", help="draw with the compiled generator")
     add("--table", action="store_true", help="on a GPU: check the kernels, and time whole jobs, in 8 minutes at most")

@@ -56,7 +56,7 @@ def _one_devices_share(recipe: Config, flags: list[str]) -> Config:
 
 def _time(stages: Any, wanted: Any, recipe: Config, args: Namespace) -> dict[str, Any]:
     timers = {
-        "drawing": lambda: stages.drawing(args.plain, args.compile),
+        "drawing": lambda: stages.generating(args.plain, args.compile),
         "scoring": stages.scoring,
         "sharding": stages.sharding,
         "loading": stages.loading,

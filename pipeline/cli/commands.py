@@ -51,15 +51,15 @@ def inspect(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    from ..jobs import training as job
+    from ..jobs import training
 
-    job.train(load_config(args.config, args.settings), args.data, args.run)
+    training.train(load_config(args.config, args.settings), args.data, args.run)
 
 
 def pretrain(args: Namespace) -> None:
-    from ..jobs import training as job
+    from ..jobs import training
 
-    job.pretrain(
+    training.pretrain(
         load_config(args.config, args.settings),
         args.source,
         args.eval_source,
@@ -70,11 +70,11 @@ def pretrain(args: Namespace) -> None:
 
 
 def finetune(args: Namespace) -> None:
-    from ..jobs import training as job
+    from ..jobs import training
     from ..train.starting import tuning_config
 
     config = tuning_config(args.model, ["--train.device=auto", *args.settings])  # wherever the model was trained
-    job.pretrain(config, args.source, args.eval_source, args.run, _sharding(args), args.eval_split)
+    training.pretrain(config, args.source, args.eval_source, args.run, _sharding(args), args.eval_split)
 
 
 def doctor(args: Namespace) -> None:

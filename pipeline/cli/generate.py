@@ -1,4 +1,4 @@
-"""`tiger generate`: pictures, a grid or an animation, as files that say how they were drawn."""
+"""`tiger generate`: images, a grid or an animation, as files that say how they were drawn."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from ..data.prompts import read_prompts
 from ..errors import TigerError
 from ..runs.run import find_checkpoint
 
-MAX_JOINED = 1024  # pictures in one grid or animation
+MAX_JOINED = 1024  # images in one grid or animation
 FRAME_MILLISECONDS = 60
 
 
@@ -27,7 +27,7 @@ def generate(args: Namespace) -> None:
     if args.interpolate and len(wanted) < 2:
         raise TigerError("--interpolate needs two or more prompts, or --count 2 or more for seeds.")
     if (joined := (len(wanted) - 1) * args.frames + 1 if args.interpolate else len(wanted) * args.grid) > MAX_JOINED:
-        raise TigerError(f"One file can hold {MAX_JOINED:,} pictures, not {joined:,}. Ask for fewer.")
+        raise TigerError(f"One file can hold {MAX_JOINED:,} images, not {joined:,}. Ask for fewer.")
     checkpoint = find_checkpoint(args.model)
     from ..data.grid import captioned_grid, png
     from ..inference.sampler import Tiger
@@ -35,10 +35,10 @@ def generate(args: Namespace) -> None:
     tiger, taken = Tiger.load(checkpoint.path), set(storage.names(out))
     truncation = args.truncation or tiger.truncation
 
-    def save(picture: Image.Image, stem: str, prompt: str, seed: str, **options: Any) -> None:
+    def save(image: Image.Image, stem: str, prompt: str, seed: str, **options: Any) -> None:
         taken.add(name := storage.unused_name(taken, stem, ".png"))
         notes = {"prompt": prompt, "seed": seed, **({"truncation": str(truncation)} if truncation else {})}
-        storage.write(f"{out}/{name}", png(picture, pnginfo=_text(notes), **options))
+        storage.write(f"{out}/{name}", png(image, pnginfo=_text(notes), **options))
         print(f"{out}/{name}", flush=True)
 
     together = json.dumps(prompts, ensure_ascii=False), json.dumps(list(range(args.seed, args.seed + args.count)))
@@ -46,11 +46,11 @@ def generate(args: Namespace) -> None:
         first, *rest = tiger.interpolate(wanted, args.frames, truncation)
         save(first, "interpolation", *together, save_all=True, append_images=rest, duration=FRAME_MILLISECONDS)
     elif args.grid:
-        pictures = list(tiger.pixels(prompts, args.seed, args.count, truncation))
-        save(captioned_grid(prompts, pictures, columns=max(1, 8 // args.count)), "grid", *together)
+        images = list(tiger.arrays(prompts, args.seed, args.count, truncation))
+        save(captioned_grid(prompts, images, columns=max(1, 8 // args.count)), "grid", *together)
     else:
         for (prompt, seed), pixels in zip(
-            wanted, tiger.pixels(prompts, args.seed, args.count, truncation), strict=True
+            wanted, tiger.arrays(prompts, args.seed, args.count, truncation), strict=True
         ):
             stem = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "picture"
             save(Image.fromarray(pixels), f"{stem}_seed{seed}", prompt, str(seed))

@@ -1,4 +1,4 @@
-"""Fetches a part's pictures: concurrently, politely, and from public addresses only."""
+"""Fetches a part's images: concurrently, politely, and from public addresses only."""
 
 import asyncio
 import ipaddress
@@ -23,7 +23,7 @@ from .sources.rows import Rejected, Row
 AGENT = "tiger-gan"
 CONNECTIONS = 128  # of one task
 MAX_BYTES = 32 * 2**20
-QUICK_BYTES = 2**16  # a smaller picture is converted sooner than it is handed to another thread
+QUICK_BYTES = 2**16  # a smaller image is converted sooner than it is handed to another thread
 MAX_REDIRECTS = 5
 PAUSES = (0.5, 2.0)  # seconds before each further try, unless the server asks for longer
 OPT_OUTS = {"noai", "noimageai", "noindex", "noimageindex", "none"}
@@ -33,14 +33,14 @@ NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 class Transient(Rejected):
     def __init__(self, reason: str, pause: float = 0) -> None:
-        super().__init__(reason, may_pass=True)
+        super().__init__(reason, transient=True)
         self.pause = pause
 
 
 def download(
     rows: Sequence[Row], convert: Callable[[Row], bytes], options: Fetching, threads: int
 ) -> list[bytes | Rejected]:
-    """Each row's picture, converted as soon as it has come, so that only the small results wait for the slowest."""
+    """Each row's image, converted as soon as it has come, so that only the small results wait for the slowest."""
 
     async def all_rows() -> list[bytes | Rejected]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(CONNECTIONS))  # for looking names up
@@ -80,7 +80,7 @@ def _public_socket(found: Any) -> socket.socket:
     except ValueError:
         allowed = False
     if not allowed:
-        raise Rejected("private address", may_pass=True)  # with --allow_private
+        raise Rejected("private address", transient=True)  # with --allow_private
     return socket.socket(family, kind, protocol)
 
 
@@ -157,7 +157,7 @@ class _Client:
                 await asyncio.sleep(pause)
             return await self._follow(attempt)
         except Rejected as reason:
-            return Rejected(str(reason), reason.may_pass)  # without the traceback, which holds the picture
+            return Rejected(str(reason), reason.transient)  # without the traceback, which holds the image
 
     async def _follow(self, attempt: _Try) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
@@ -166,7 +166,7 @@ class _Client:
             async with host.slots, self.slots:  # held while converting too, which bounds the memory
                 host.waiting -= 1
                 if isinstance(answer := await self._ask(host, attempt), bytes):
-                    row = replace(attempt.row, picture=answer)
+                    row = replace(attempt.row, image=answer)
                     if len(answer) < QUICK_BYTES:
                         return self.convert(row)
                     return await asyncio.get_running_loop().run_in_executor(self.pool, self.convert, row)
@@ -176,7 +176,7 @@ class _Client:
     async def _ask(self, host: _Host, attempt: _Try) -> bytes | str:
         """The body, or where it has moved to."""
         if not host.answered and host.patience <= 0:
-            raise Rejected(host.fault, may_pass=True)
+            raise Rejected(host.fault, transient=True)
         began, silence = time.monotonic(), self.deadline / 3
         limits = aiohttp.ClientTimeout(max(attempt.seconds, 0.001), sock_connect=silence, sock_read=silence)
         headers = None if host.waiting else {"Connection": "close"}  # or idle sockets would pile up
@@ -196,7 +196,7 @@ class _Client:
             host.fault = "unknown host" if unknown else "timed out" if timed_out else "connection failed"
             host.patience -= 1
             # A resolver that is down can also say that a name is unknown, so a later job asks again.
-            raise (Rejected(host.fault, may_pass=True) if unknown else Transient(host.fault)) from None
+            raise (Rejected(host.fault, transient=True) if unknown else Transient(host.fault)) from None
         finally:
             attempt.seconds -= time.monotonic() - began
 

@@ -1,4 +1,4 @@
-"""Lays pictures out under their captions."""
+"""Lays images out under their captions."""
 
 import io
 import textwrap
@@ -13,9 +13,9 @@ GAP = 12
 LINES = 2
 
 
-def captioned_grid(captions: Sequence[str], pictures: Sequence[np.ndarray], columns: int = 3) -> Image.Image:
-    """One strip of pictures for each caption."""
-    per_caption, side = len(pictures) // len(captions), min(256, max(128, len(pictures[0])))
+def captioned_grid(captions: Sequence[str], images: Sequence[np.ndarray], columns: int = 3) -> Image.Image:
+    """One strip of images for each caption."""
+    per_caption, side = len(images) // len(captions), min(256, max(128, len(images[0])))
     letter = min(side // 7, per_caption * side // 18)
     font = ImageFont.load_default(letter)
     width, height = per_caption * side + GAP, side + LINES * (letter + 4) + GAP
@@ -25,13 +25,13 @@ def captioned_grid(captions: Sequence[str], pictures: Sequence[np.ndarray], colu
     for i, caption in enumerate(captions):
         left, top = GAP + i % columns * width, GAP + i // columns * height
         for j in range(per_caption):
-            sheet.paste(Image.fromarray(pictures[i * per_caption + j]).resize((side, side)), (left + j * side, top))
+            sheet.paste(Image.fromarray(images[i * per_caption + j]).resize((side, side)), (left + j * side, top))
         ImageDraw.Draw(sheet).text((left, top + side + 2), _wrap(caption, font, width - GAP), "black", font)
     return sheet
 
 
-def png(picture: Image.Image, **options: Any) -> bytes:
-    picture.save(file := io.BytesIO(), "PNG", **options)
+def png(image: Image.Image, **options: Any) -> bytes:
+    image.save(file := io.BytesIO(), "PNG", **options)
     return file.getvalue()
 
 

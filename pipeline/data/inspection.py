@@ -1,4 +1,4 @@
-"""Reads every byte of a data set as stock webdataset does, and says what is in it."""
+"""Reads every byte of a dataset as stock webdataset does, and says what is in it."""
 
 import io
 from collections import Counter
@@ -17,7 +17,7 @@ from .grid import captioned_grid, png
 from .manifest import summary
 from .shards import Shards, fingerprint, read_shard
 
-SHEET_PICTURES = 24
+SHEET_IMAGES = 24
 TOKENIZED = 2000  # samples whose captions are measured in tokens
 SMALL_BYTES = 2**30  # of shards that are read sooner than Ray starts
 
@@ -26,7 +26,7 @@ def inspect_shards(shards: Shards, sheet: str) -> Iterator[str]:
     """The report's lines. Damage is an error, after them."""
     manifest, entries = shards.manifest, shards.manifest["shards"]
     size, faults, words = sum(entry["size"] for entry in entries), [], Counter[int]()
-    yield f"Shards      {len(entries):,} in {shards.root}, {size / 1e6:,.1f} MB, at {shards.picture_size} px"
+    yield f"Shards      {len(entries):,} in {shards.root}, {size / 1e6:,.1f} MB, at {shards.image_size} px"
     yield f"Source      {manifest['layout']}" + (f", split {manifest['split']}" if manifest["split"] else "")
     yield f"Rows        {manifest['rows']:,}"
     yield f"Samples     {shards.samples:,} ({shards.samples / manifest['rows']:.1%})"
@@ -36,9 +36,9 @@ def inspect_shards(shards: Shards, sheet: str) -> Iterator[str]:
     counted = sum(entry["samples"] for entry in entries), manifest["rows"] - sum(manifest["rejected"].values())
     if fingerprint(entries) != shards.fingerprint or counted != (shards.samples, shards.samples):
         faults.append(f"{shards.root}/manifest.json does not add up. Restore it.")
-    crew = cluster.Crew(len(entries), small=size < SMALL_BYTES)
+    pool = cluster.TaskPool(len(entries), small=size < SMALL_BYTES)
     with Progress("Verifying", "shard", len(entries)) as progress:
-        for done, found in enumerate(crew.each(partial(_verify, shards.root), ((e,) for e in entries)), start=1):
+        for done, found in enumerate(pool.each(partial(_verify, shards.root), ((e,) for e in entries)), start=1):
             faults.append(found) if isinstance(found, str) else words.update(found)
             progress.show(done)
     if faults:
@@ -66,7 +66,7 @@ def _sampled(shards: Shards, sheet: str) -> Iterator[str]:
     captions = [caption for sample in samples for caption in sample.captions]
     cut = sum(len(token_numbers(caption)) + 2 > CONTEXT for caption in captions)
     yield f"            {cut / len(captions):.1%} run past CLIP's {CONTEXT} tokens (in {len(samples):,} samples)"
-    shown = samples[:SHEET_PICTURES]
-    pictures = [np.asarray(ImageOps.fit(Image.open(io.BytesIO(sample.jpg)), (256, 256))) for sample in shown]
-    storage.write(sheet, png(captioned_grid([sample.captions[0] for sample in shown], pictures, columns=6)))
-    yield f"Pictures    {sheet}"
+    shown = samples[:SHEET_IMAGES]
+    images = [np.asarray(ImageOps.fit(Image.open(io.BytesIO(sample.jpg)), (256, 256))) for sample in shown]
+    storage.write(sheet, png(captioned_grid([sample.captions[0] for sample in shown], images, columns=6)))
+    yield f"Images    {sheet}"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..config.schema import Config
 from ..distributed.cluster import cores
-from ..rng import Purpose, generator
+from ..rng import Purpose, make_rng
 from .order import Order
 from .shards import Sample, Shards
 from .tokens import tokenize
@@ -23,7 +23,7 @@ from .tokens import tokenize
 T = TypeVar("T")
 Tokenize = Callable[[Sequence[str]], Tensor]
 STREAMS_AT_ONCE = 4
-PICTURES_AHEAD = 256  # decoded; or one batch, if that is more
+IMAGES_AHEAD = 256  # decoded; or one batch, if that is more
 MAX_DECODERS = 4  # threads for each rank
 NODE_RANKS = 8  # that are taken to share a node's cores
 
@@ -31,7 +31,7 @@ NODE_RANKS = 8  # that are taken to share a node's cores
 class Batch(NamedTuple):
     """Whole groups, with everything that is random about them."""
 
-    pictures: Tensor  # (batch, 3, size, size), bytes
+    images: Tensor  # (batch, 3, size, size), bytes
     tokens: Tensor  # (batch, the longest caption)
     noise: Tensor  # (batch, noise_dim)
     real_crops: Tensor  # (batch, 3): side, left, top
@@ -71,14 +71,14 @@ def batches(
     def decoded() -> Iterator[Batch]:
         pool = _threads(decoders)  # whose threads end when it is dropped
         for step, groups in enumerate(_by_step(_ahead(pieces(), 1), -(-share // STREAMS_AT_ONCE)), start):
-            rngs = [generator(config.seed, Purpose.GROUP, step, s) for s in streams]
+            rngs = [make_rng(config.seed, Purpose.GROUP, step, s) for s in streams]
             batch = _assemble(groups, rngs, config, tokenize, pool, decoders)
             if device and device.type == "cuda":
                 with torch.cuda.device(device):  # this thread's own would be GPU 0, on every rank
                     batch = Batch(*(tensor.pin_memory() for tensor in batch))
             yield batch
 
-    return _ahead(decoded(), max(1, min(3, PICTURES_AHEAD // (share * train.group_size))))
+    return _ahead(decoded(), max(1, min(3, IMAGES_AHEAD // (share * train.group_size))))
 
 
 def _by_step(pieces: Iterator[deque[list[T]]], count: int) -> Iterator[list[T]]:
@@ -94,7 +94,7 @@ def _by_step(pieces: Iterator[deque[list[T]]], count: int) -> Iterator[list[T]]:
 
 def _assemble(
     groups: list[list[Sample]],
-    chances: list[np.random.Generator],
+    rngs: list[np.random.Generator],
     config: Config,
     tokenize: Tokenize,
     pool: Executor,
@@ -102,24 +102,24 @@ def _assemble(
 ) -> Batch:
     train, size = config.train, config.model.size
     samples = [sample for group in groups for sample in group]
-    draws = np.concatenate([chance.random((train.group_size, 9)) for chance in chances])
-    noise = np.concatenate([chance.standard_normal((train.group_size, config.model.noise_dim)) for chance in chances])
-    pictures = torch.empty(len(samples), 3, size, size, dtype=torch.uint8, memory_format=torch.channels_last)
-    images, (choices, places, flips) = pictures.permute(0, 2, 3, 1).numpy(), draws[:, :3].T.tolist()
+    uniforms = np.concatenate([rng.random((train.group_size, 9)) for rng in rngs])
+    noise = np.concatenate([rng.standard_normal((train.group_size, config.model.noise_dim)) for rng in rngs])
+    images = torch.empty(len(samples), 3, size, size, dtype=torch.uint8, memory_format=torch.channels_last)
+    arrays, (choices, places, flips) = images.permute(0, 2, 3, 1).numpy(), uniforms[:, :3].T.tolist()
 
     def decode(first: int) -> None:
         for i in range(first, len(samples), decoders):
-            images[i] = _square(samples[i].jpg, size, places[i], train.flip and flips[i] < 0.5)
+            arrays[i] = _square(samples[i].jpg, size, places[i], train.flip and flips[i] < 0.5)
 
     decoding = [pool.submit(decode, first) for first in range(decoders)]
     tokens = tokenize([s.captions[int(choice * len(s.captions))] for s, choice in zip(samples, choices, strict=True)])
-    crops = draws[:, 3:].reshape(-1, 2, 3).astype(np.float32)
+    crops = uniforms[:, 3:].reshape(-1, 2, 3).astype(np.float32)
     crops[..., 0] = train.crop + (1 - train.crop) * crops[..., 0]
     crops[..., 1:] *= 1 - crops[..., :1]
     real_crops, fake_crops = (torch.from_numpy(crops[:, side].copy()) for side in range(2))
     for part in decoding:
         part.result()
-    return Batch(pictures, tokens, torch.from_numpy(noise.astype(np.float32)), real_crops, fake_crops)
+    return Batch(images, tokens, torch.from_numpy(noise.astype(np.float32)), real_crops, fake_crops)
 
 
 def _square(jpg: bytes, size: int, place: float, flip: bool) -> np.ndarray:

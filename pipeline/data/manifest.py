@@ -17,7 +17,7 @@ from .shards import FORMAT, fingerprint, index_path, tar_path
 log = logging.getLogger(__name__)
 TELLING_ROWS = 200  # the fewest whose yield is judged
 REMEDIES = {
-    "no caption": "The pictures have no captions. In a tar, each needs a .txt, or a .json with `caption`.",
+    "no caption": "The images have no captions. In a tar, each needs a .txt, or a .json with `caption`.",
     "private address": "If the addresses are your own, give --allow_private.",
     "too small": "Lower --min_size.",
 }
@@ -37,7 +37,7 @@ def check_yield(work: Plan, receipts: list[Receipt]) -> None:
         reasons = Counter(row["reason"] for row in _rejected(work.out, receipts))
         remedy = _remedy(reasons) or "Check the network; or, if the links are that dead, lower --min_yield."
         raise TigerError(
-            f"The yield has collapsed: {samples:,} of {rows:,} links gave a picture, under {least:.0%} "
+            f"The yield has collapsed: {samples:,} of {rows:,} links gave an image, under {least:.0%} "
             f"(rejected: {summary(reasons)}). {remedy} The same command goes on, and tries again what may have passed."
         )
 
@@ -109,10 +109,10 @@ def _recaptioned(table: str, marks: list[np.ndarray], samples: int) -> int:
     keys = np.concatenate([part["by_key"][part["by_key"] > 0] for part in marks])
     if shared := len(keys) - len(np.unique(keys)):
         raise TigerError(
-            f"{shared:,} pictures share their key with another, so {table} cannot say whose its captions are. "
+            f"{shared:,} images share their key with another, so {table} cannot say whose its captions are. "
             "Give it URLs or whole file names, and name a new folder."
         )
     if not (count := sum(int(part["recaptioned"].sum()) for part in marks)):
-        raise TigerError(f"No key or URL in {table} is a picture's. Correct the table, and name a new folder.")
+        raise TigerError(f"No key or URL in {table} is an image's. Correct the table, and name a new folder.")
     log.info("%s samples have the table's captions, and %s keep their own.", f"{count:,}", f"{samples - count:,}")
     return count

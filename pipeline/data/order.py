@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..rng import Purpose, generator
+from ..rng import Purpose, make_rng
 
 BLOCK = 16  # samples; smaller where the data would have fewer than MIN_BLOCKS
 MIN_BLOCKS = 4096
@@ -32,7 +32,7 @@ class Order:
         first = window * self.window_steps
         steps = min(self.window_steps, self.epoch_steps - first)
         start = lap * max(self.samples, self.batch_size) + (stream * self.epoch_steps + first) * self.group_size
-        places = start + generator(self.seed, Purpose.WINDOW, lap, stream, window).permutation(steps * self.group_size)
+        places = start + make_rng(self.seed, Purpose.WINDOW, lap, stream, window).permutation(steps * self.group_size)
         return self._samples_at(places).reshape(steps, self.group_size)[into_window:]
 
     def _samples_at(self, places: np.ndarray) -> np.ndarray:
@@ -47,5 +47,5 @@ class Order:
 
     def _shuffle_epoch(self, epoch: int) -> tuple[np.ndarray, int]:
         """The blocks' order, with the short one last, and a turn that moves their edges."""
-        chance, whole = generator(self.seed, Purpose.EPOCH, epoch), self.samples // self.block
-        return np.append(chance.permutation(whole), whole), int(chance.integers(self.samples))
+        rng, whole = make_rng(self.seed, Purpose.EPOCH, epoch), self.samples // self.block
+        return np.append(rng.permutation(whole), whole), int(rng.integers(self.samples))

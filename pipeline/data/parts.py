@@ -19,7 +19,7 @@ from .shards import Sample, write_shard
 from .sources.lists import Links
 from .sources.rows import Part, Rejected, Row, short_hash
 
-REMOTE_READS = 16  # of single pictures on S3, at once
+REMOTE_READS = 16  # of single images on S3, at once
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class PartWriter:
         def samples() -> Iterator[Sample]:
             for row, outcome in self._outcomes(part):
                 if isinstance(outcome, Rejected):
-                    extras = {"row": row.number, "may_pass": outcome.may_pass}
+                    extras = {"row": row.number, "may_pass": outcome.transient}
                     rejected.append(
                         {"source": row.source, "reason": str(outcome), **{k: v for k, v in extras.items() if v}}
                     )
@@ -68,18 +68,18 @@ class PartWriter:
         return for_shard(row, self.options.size, self.options.min_size)
 
     def _converted(self, rows: Iterator[Row]) -> Iterator[tuple[Row, bytes | Rejected]]:
-        """In order. Files on S3 are fetched ahead, since a request takes longer than its picture."""
+        """In order. Files on S3 are fetched ahead, since a request takes longer than its image."""
 
         def outcome(row: Row, fetched: Future[bytes] | None) -> tuple[Row, bytes | Rejected]:
             try:
-                return row, self._convert(replace(row, picture=fetched.result()) if fetched else row)
+                return row, self._convert(replace(row, image=fetched.result()) if fetched else row)
             except Rejected as reason:
                 return row, reason
 
         with ThreadPoolExecutor(REMOTE_READS) as readers, ThreadPoolExecutor(self.threads) as converters:
             coming: deque[Future[tuple[Row, bytes | Rejected]]] = deque()
             for row in rows:
-                remote = isinstance(row.picture, str) and not storage.is_local(row.picture)
+                remote = isinstance(row.image, str) and not storage.is_local(row.image)
                 coming.append(converters.submit(outcome, row, readers.submit(row.read) if remote else None))
                 if len(coming) > REMOTE_READS + self.threads:
                     yield coming.popleft().result()

@@ -1,4 +1,4 @@
-"""Finds the "photo unavailable" pictures that dead links serve, across all the shards, and takes them out."""
+"""Finds the "photo unavailable" images that dead links serve, across all the shards, and takes them out."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,25 +9,25 @@ from .receipts import MARKS, Receipt, receipt_path
 from .shards import Sample, read_shard, write_shard
 from .sources.rows import short_hash
 
-COPIES = 8  # of one picture under different URLs, or captions where there are no URLs
-TIMES_USUAL = 4  # for sources that have a row for each of a picture's captions
+COPIES = 8  # of one image under different URLs, or captions where there are no URLs
+TIMES_USUAL = 4  # for sources that have a row for each of an image's captions
 
 
 def find(marks: Iterable[np.ndarray], downloads: bool) -> np.ndarray:
-    """The hashes of the pictures that come far too often."""
+    """The hashes of the images that come far too often."""
     marks = [np.empty(0, MARKS), *marks]
-    pictures, counts = np.unique(np.concatenate([part["picture"] for part in marks]), return_counts=True)
-    # With the 1 added, a host that serves nothing but one picture is no norm.
+    images, counts = np.unique(np.concatenate([part["picture"] for part in marks]), return_counts=True)
+    # With the 1 added, a host that serves nothing but one image is no norm.
     counts_seen = np.append(counts, 1) if downloads or not len(counts) else counts
     least = max(COPIES, TIMES_USUAL * np.quantile(counts_seen, 0.5, method="lower"))
-    common = pictures[counts >= least]
+    common = images[counts >= least]
     suspects = np.concatenate([part[among(part, common)] for part in marks])
-    pictures, origins = np.unique(np.unique(suspects[["picture", "origin"]])["picture"], return_counts=True)
-    return pictures[origins >= least]
+    images, origins = np.unique(np.unique(suspects[["picture", "origin"]])["picture"], return_counts=True)
+    return images[origins >= least]
 
 
 def among(marks: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Which samples' pictures are among the sorted `hashes`."""
+    """Which samples' images are among the sorted `hashes`."""
     return np.searchsorted(hashes, marks["picture"], "left") < np.searchsorted(hashes, marks["picture"], "right")
 
 

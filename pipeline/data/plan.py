@@ -32,7 +32,7 @@ class Plan:
 
     @cached_property
     def origin(self) -> str:
-        """Names the data set before it is written, as the fingerprint does afterwards."""
+        """Names the dataset before it is written, as the fingerprint does afterwards."""
         return hashlib.sha256("".join(self.digests.values()).encode()).hexdigest()
 
     def so_far(self) -> tuple[dict[str, Receipt], dict[str, Any] | None]:
@@ -67,7 +67,7 @@ def survey(source: str, options: Options) -> dict[str, Any]:
     if found.layout == "webdataset" and len(parts := list(found.parts)) > FEW_TARS:  # they must be read to the end
         counts = []
         with Progress("Counting", "tar", len(parts)) as progress:
-            for count in cluster.Crew(len(parts)).each(_count, ((part,) for part in parts)):
+            for count in cluster.TaskPool(len(parts)).each(_count, ((part,) for part in parts)):
                 counts.append(count)
                 progress.show(len(counts))
     else:

@@ -18,7 +18,7 @@ from ..errors import TigerError
 from ..storage import streams
 from ..storage.ranges import read_ranges
 from .sources.columns import KEY, URL, Columns
-from .sources.rows import PICTURE_SUFFIXES, Row, Source, batched, real_captions, short_hash, suffix
+from .sources.rows import IMAGE_SUFFIXES, Row, Source, batched, real_captions, short_hash, suffix
 from .sources.tables import read_captions
 
 
@@ -90,5 +90,5 @@ def _normal(name: str) -> str:
     if streams.is_web(name := name.strip()):
         return name
     name = name.replace("\\", "/").removeprefix("./")
-    name = name.rpartition(".")[0] if "." in name and suffix(name) in PICTURE_SUFFIXES else name
+    name = name.rpartition(".")[0] if "." in name and suffix(name) in IMAGE_SUFFIXES else name
     return name.lstrip("0") or "0" if name.isdecimal() else name

@@ -37,7 +37,7 @@ class Receipt:
     rows: int
     size: int
     sha256: str
-    may_pass: np.ndarray  # the numbers of rows that failed for a reason that may pass
+    transient: np.ndarray  # the numbers of rows that failed for a reason that may pass
     retried: np.ndarray  # the numbers of the rows that it tried again
     stale: bool  # its placeholders are being taken out
 
@@ -50,7 +50,7 @@ class Receipt:
         return cls(
             **{key: record[key] for key in ("name", "part", "samples", "size", "sha256")},
             rows=record["samples"] + len(record["rejected"]),
-            may_pass=np.array([row["row"] for row in record["rejected"] if row.get("may_pass")], np.int64),
+            transient=np.array([row["row"] for row in record["rejected"] if row.get("may_pass")], np.int64),
             retried=np.array(record.get("retried", ()), np.int64),
             stale=record.get("stale", False),
         )
@@ -80,7 +80,7 @@ def read_marks(out: str, names: Iterable[str]) -> dict[str, np.ndarray]:
 def last_tries(receipts: Iterable[Receipt]) -> np.ndarray:
     """By row number: the last shard that tried the row again, or -1. A row's last try is the one that counts."""
     receipts = sorted(receipts, key=lambda receipt: receipt.name)
-    last = np.full(1 + max((r.may_pass.max(initial=0) for r in receipts), default=0), -1, np.int32)
+    last = np.full(1 + max((r.transient.max(initial=0) for r in receipts), default=0), -1, np.int32)
     for receipt in receipts:
         last[receipt.retried] = int(receipt.name)
     return last
@@ -89,5 +89,5 @@ def last_tries(receipts: Iterable[Receipt]) -> np.ndarray:
 def still_failing(receipts: Iterable[Receipt]) -> np.ndarray:
     """The rising numbers of the rows that are worth another try."""
     last = last_tries(receipts := list(receipts))
-    rows = [receipt.may_pass[last[receipt.may_pass] <= int(receipt.name)] for receipt in receipts]
+    rows = [receipt.transient[last[receipt.transient] <= int(receipt.name)] for receipt in receipts]
     return np.sort(np.concatenate([np.empty(0, np.int64), *rows]))

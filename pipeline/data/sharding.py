@@ -53,15 +53,15 @@ def _write_parts(work: Plan, done: dict[str, Receipt]) -> None:
     if not (left := len(work.digests.keys() - done.keys()) + len(retries)):
         return
     # A download mostly waits, so two share a processor.
-    crew, fetching = cluster.Crew(left, cpus=0.5 if work.source.downloads else 1), work.options.fetching
-    options = replace(work.options, fetching=replace(fetching, per_host=max(1, fetching.per_host // crew.size)))
+    pool, fetching = cluster.TaskPool(left, cpus=0.5 if work.source.downloads else 1), work.options.fetching
+    options = replace(work.options, fetching=replace(fetching, per_host=max(1, fetching.per_host // pool.size)))
     lookup = work.table.build(f"{work.out}/index/captions") if work.table else None
     if retries:
         log.info("%s links failed before for reasons that may pass, and are tried again.", f"{len(failing):,}")
     jobs = _jobs(work, set(done), retries, failing)
     with (
         Progress("Sharding", "shard", len(done) + left, len(done)) as progress,
-        closing(crew.each(PartWriter(work.out, options, crew.threads, lookup), jobs)) as receipts,
+        closing(pool.each(PartWriter(work.out, options, pool.threads, lookup), jobs)) as receipts,
     ):
         rows, samples = totals(done.values())
         progress.show(len(done))
@@ -104,7 +104,7 @@ def _clear_unfinished(work: Plan, done: dict[str, Receipt], names: list[str]) ->
 def _take_out(out: str, unwanted: np.ndarray, marks: dict[str, np.ndarray], done: dict[str, Receipt]) -> None:
     kept = {name: len(part) - placeholders.among(part, unwanted).sum() for name, part in marks.items()}
     if names := [(name,) for name in marks if done[name].stale or done[name].samples > kept[name]]:
-        receipts = cluster.Crew(len(names)).each(partial(placeholders.take_out, out, unwanted), names)
+        receipts = cluster.TaskPool(len(names)).each(partial(placeholders.take_out, out, unwanted), names)
         with Progress("Taking placeholders out", "shard", len(names)) as progress:
             for count, receipt in enumerate(receipts, start=1):
                 done[receipt.name] = receipt

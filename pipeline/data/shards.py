@@ -1,4 +1,4 @@
-"""The stored form of a data set: writes one shard, and reads samples back by number."""
+"""The stored form of a dataset: writes one shard, and reads samples back by number."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import storage
 from ..errors import TigerError
-from ..rng import Purpose, generator
+from ..rng import Purpose, make_rng
 from ..storage import streams
 from ..storage.ranges import Range, read_ranges
 from .options import Options
@@ -70,7 +70,7 @@ class _Hashing:
 def write_shard(samples: Iterable[Sample], root: str, name: str) -> dict[str, Any]:
     """Writes the tar and its index, the same bytes every time, and returns its entry for the manifest.
 
-    webdataset's own writer would load torch into every worker, which costs as much as a thousand pictures.
+    webdataset's own writer would load torch into every worker, which costs as much as a thousand images.
     """
     records = []
     with storage.writing(tar_path(root, name)) as file:
@@ -87,7 +87,7 @@ def write_shard(samples: Iterable[Sample], root: str, name: str) -> dict[str, An
 
 
 def _header(name: str, size: int) -> bytes:
-    """`TarInfo.tobuf`, which would take a twentieth of a small picture's time."""
+    """`TarInfo.tobuf`, which would take a twentieth of a small image's time."""
     start = name.encode().ljust(100, b"\0") + BLANK[100:124] + b"%011o\0" % size
     return start + BLANK[136:148] + b"%06o\0 " % (sum(start) + BLANK_SUM) + BLANK[156:]
 
@@ -137,10 +137,10 @@ def is_sharded(source: str, options: Options) -> bool:
 
 
 class Shards:
-    """A finished data set. Samples are numbered from 0, through the shards in the manifest's order."""
+    """A finished dataset. Samples are numbered from 0, through the shards in the manifest's order."""
 
     def __init__(self, root: str, as_of: str | None = None) -> None:
-        """If shards were added since the data set had the fingerprint `as_of`, they are left out."""
+        """If shards were added since the dataset had the fingerprint `as_of`, they are left out."""
         self.root = root = storage.resolve(root)
         if not storage.exists(root):
             raise TigerError(f"There is no {root}. Check the path.")
@@ -148,7 +148,7 @@ class Shards:
             raise TigerError(f"{root} holds no finished shards. Make them with `tiger shard SOURCE OUT`, and name OUT.")
         self.manifest = manifest = storage.read_versioned(f"{root}/manifest.json", FORMAT)
         self.samples: int = manifest["samples"]
-        self.picture_size: int = manifest["picture_size"]
+        self.image_size: int = manifest["picture_size"]
         self.fingerprint: str = manifest["fingerprint"]
         self.origin: str = manifest["origin"]
         self._shards = manifest["shards"]
@@ -158,7 +158,7 @@ class Shards:
 
     def some(self, count: int) -> list[Sample]:
         """A seeded draw, without repeats."""
-        numbers = generator(0, Purpose.PROMPTS).choice(self.samples, min(count, self.samples), replace=False)
+        numbers = make_rng(0, Purpose.PROMPTS).choice(self.samples, min(count, self.samples), replace=False)
         samples = self.read(numbers)
         return [samples[number] for number in numbers]
 

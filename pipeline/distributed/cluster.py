@@ -103,7 +103,7 @@ def get(reference: Any) -> Any:
         raise TigerError(f"A worker was lost again and again: {error} The same command goes on.") from None
 
 
-class Crew:
+class TaskPool:
     """The workers for a number of jobs: Ray's, or this process alone where starting a Ray would gain nothing."""
 
     def __init__(self, jobs: int, cpus: float = 1, small: bool = False) -> None:

@@ -52,7 +52,10 @@ class Ranks:
             dist.all_reduce(values)
         return (values / self.size).tolist()
 
-    def any(self, wish: bool = False) -> bool:
+    def barrier(self) -> None:
+        self.any(False)
+
+    def any(self, wish: bool) -> bool:
         """Waits for all the ranks, and says whether any of them has the wish."""
         count = torch.tensor(int(wish))
         if self.size > 1:
@@ -69,7 +72,7 @@ class Ranks:
     def one_per_node_first(self) -> Iterator[None]:
         """For downloads, which the node's other ranks then find in its cache."""
         if self.local_rank:
-            self.any()
+            self.barrier()
         yield
         if not self.local_rank:
-            self.any()
+            self.barrier()

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..config.schema import Eval
 from ..errors import TigerError
-from ..rng import Purpose, generator
+from ..rng import Purpose, make_rng
 from .metrics import CANDIDATES
 
 DEFAULT_SAMPLES = 30_000
@@ -22,7 +22,7 @@ class Captions:
     @classmethod
     def choose(cls, groups: Sequence[Sequence[str]], settings: Eval) -> Self:
         """Samples from each image's captions, and starts over if there are more samples than captions."""
-        rng = generator(settings.seed, Purpose.SCORE_CAPTIONS)
+        rng = make_rng(settings.seed, Purpose.SCORE_CAPTIONS)
         if settings.protocol == "clean":
             known = [(owner, text) for owner, texts in enumerate(groups) for text in texts]
             count = settings.samples or min(DEFAULT_SAMPLES, len(known))
@@ -38,7 +38,7 @@ class Captions:
 
     def distractors(self, seed: int) -> np.ndarray:
         """For each caption, 99 different ones of other images."""
-        first, rng = self._first_of_its_text(), generator(seed, Purpose.SCORE_RIVALS)
+        first, rng = self._first_of_its_text(), make_rng(seed, Purpose.SCORE_DISTRACTORS)
         distinct = np.unique(first)
         enough = min(len(distinct), CANDIDATES + np.bincount(self.owners[distinct]).max())
         distractors = np.empty((len(first), CANDIDATES - 1), np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..rng import Purpose, generator
+from ..rng import Purpose
 from . import metrics
 from .metrics import Gaussian
 
@@ -44,7 +44,7 @@ def fid(inputs: MetricInputs) -> float:
 
 
 def kid(inputs: MetricInputs) -> float:
-    return metrics.kernel_distance(inputs.real, inputs.generated, generator(inputs.seed, Purpose.SCORE_SUBSETS))
+    return metrics.kernel_distance(inputs.real, inputs.generated, make_rng(inputs.seed, Purpose.SCORE_SUBSETS))
 
 
 def inception_score(inputs: MetricInputs) -> float:

@@ -89,7 +89,7 @@ def _loaded(row: Row) -> tuple[Row, bytes]:
         data = row.read()
     except Rejected as reason:
         return row, str(reason).encode()
-    return replace(row, picture=data), hashlib.sha256(data).digest() + repr(row.box).encode()
+    return replace(row, image=data), hashlib.sha256(data).digest() + repr(row.box).encode()
 
 
 def _cached(path: str | None) -> Tensor | None:

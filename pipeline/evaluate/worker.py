@@ -18,7 +18,7 @@ from ..distributed.graphs import WARM_CALLS
 from ..distributed.ranks import best_device
 from ..errors import TigerError
 from ..inference.sampler import Tiger, load_text
-from ..rng import Purpose, generator
+from ..rng import Purpose, make_rng
 from ..runs.checkpoint import Checkpoint
 from ..train.family import family_of
 from .extractors import FeatureExtractor, Features, joined, load_extractor
@@ -89,8 +89,8 @@ class Worker:
 
         def batches() -> Iterator[Tensor]:
             for numbers in batched(range(len(prompts)), self._batch):
-                rngs = [generator(self.settings.seed, purpose, first + number) for number in numbers]
-                yield tiger.draw([prompts[number] for number in numbers], rngs, self.settings.truncation)
+                rngs = [make_rng(self.settings.seed, purpose, first + number) for number in numbers]
+                yield tiger.generate_batch([prompts[number] for number in numbers], rngs, self.settings.truncation)
 
         return self._embed(batches(), self.metrics.extractors("pairs" if again else None))
 

@@ -1,4 +1,4 @@
-"""Draws pictures from a trained model."""
+"""Draws images from a trained model."""
 
 import copy
 import logging
@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from ...models import kernels
 from ...models.generator import Generator
-from .. import rng as chance
 from ..config.schema import Config
 from ..data.tokens import padded
 from ..distributed.graphs import WARM_CALLS, Replayed
@@ -27,6 +26,7 @@ from ..networks.attngan import unpacked
 from ..networks.build import build_generator
 from ..networks.fastpath import FastPath, check_errors, compiled, randomised, relative_error, verified
 from ..networks.pretrained import check_identity, load_text_encoder, text_identity
+from ..rng import Purpose, make_rng
 from ..runs.checkpoint import Checkpoint
 from ..runs.run import find_checkpoint
 
@@ -66,7 +66,7 @@ class Sampler(nn.Module):
 @torch.no_grad()
 def _check_sampler(sampler: Sampler, batch_size: int, path: FastPath) -> None:
     """Over enough calls that the last is replayed from a CUDA graph, each with other prompts and noise."""
-    sampler = Sampler(randomised(copy.deepcopy(sampler.generator)).for_drawing(), sampler.text)
+    sampler = Sampler(randomised(copy.deepcopy(sampler.generator)).for_inference(), sampler.text)
     fast, plain, rng = sampler.on(path), sampler.on(FastPath()), torch.Generator().manual_seed(0)
     for call in range(1 + WARM_CALLS * path.graphs):
         tokens = _padded(sampler.text.tokenize([f"{'red ' * call}bird {i}" for i in range(batch_size)]), sampler.text)
@@ -96,7 +96,7 @@ class Tiger:
     ) -> "Tiger":
         """The averaged (EMA) weights of an export, a checkpoint, or a run's newest. Uses a GPU if there is one.
 
-        `compile` pays for many thousands of pictures: the first call with each size of batch then takes a minute.
+        `compile` pays for many thousands of images: the first call with each size of batch then takes a minute.
         """
         checkpoint, device = find_checkpoint(model), torch.device(device or best_device())
         text, path = load_text(checkpoint), sampling_path(device, compile)
@@ -112,21 +112,21 @@ class Tiger:
         generator.load_state_dict(weights, assign=True)
         path = sampling_path(device) if path is None else path
         text = text.to(device, torch.bfloat16 if path and generator.bf16 else None)  # as in training
-        return cls(config, generator.to(device).for_drawing(), text, path)
+        return cls(config, generator.to(device).for_inference(), text, path)
 
     def generate(
         self, prompts: str | Sequence[str], seed: int = 0, count: int = 1, truncation: float | None = None
     ) -> list[Image.Image]:
-        """`count` pictures for each prompt in turn, with the seeds `seed`, `seed + 1`, ...
+        """`count` images for each prompt in turn, with the seeds `seed`, `seed + 1`, ...
 
-        A picture depends on its prompt and seed alone. A lower `truncation` gives up variety for more typical pictures.
+        An image depends on its prompt and seed alone. A lower `truncation` gives up variety for more typical images.
         """
-        return [Image.fromarray(picture) for picture in self.pixels(prompts, seed, count, truncation)]
+        return [Image.fromarray(image) for image in self.arrays(prompts, seed, count, truncation)]
 
-    def pixels(
+    def arrays(
         self, prompts: str | Sequence[str], seed: int, count: int, truncation: float | None = None
     ) -> Iterator[np.ndarray]:
-        """The pictures of `generate` one by one, as (size, size, 3) bytes."""
+        """The images of `generate` one by one, as (size, size, 3) bytes."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if count < 1:
             raise TigerError(f"The count should be 1 or more, not {count}.")
@@ -135,22 +135,23 @@ class Tiger:
             zip(*wanted[at : at + self.batch_size], strict=True) for at in range(0, len(wanted), self.batch_size)
         )
         yield from _on_host(
-            self.draw(texts, list(map(_chance, seeds)), self._or_usual(truncation)) for texts, seeds in batches
+            self.generate_batch(texts, list(map(_image_rng, seeds)), self._or_usual(truncation))
+            for texts, seeds in batches
         )
 
     @torch.no_grad()
     def interpolate(
         self, stops: Sequence[tuple[str, int]], frames: int = 24, truncation: float | None = None
     ) -> list[Image.Image]:
-        """From each (prompt, seed) to the next in `frames` steps. At a stop, it is that prompt's and seed's picture."""
+        """From each (prompt, seed) to the next in `frames` steps. At a stop, it is that prompt's and seed's image."""
         if len(stops) < 2 or frames < 1:
             raise TigerError("An interpolation needs two or more prompts or seeds, and one or more frames.")
-        noise = self._noise([_chance(seed) for _, seed in stops], self._or_usual(truncation)).to(self.device)
+        noise = self._noise([_image_rng(seed) for _, seed in stops], self._or_usual(truncation)).to(self.device)
         sentences = torch.cat([self.text(self.text.tokenize([prompt]).to(self.device)).float() for prompt, _ in stops])
         shares = (torch.arange(frames, device=self.device) / frames)[:, None]
         ways = [torch.cat([*(_arc(a, b, shares) for a, b in pairwise(ends)), ends[-1:]]) for ends in (sentences, noise)]
         batches = map(self.sampler.from_sentences, *(way.split(self.batch_size) for way in ways))
-        return [Image.fromarray(picture) for batch in batches for picture in batch.cpu().numpy()]
+        return [Image.fromarray(image) for batch in batches for image in batch.cpu().numpy()]
 
     def tokens(self, prompts: Sequence[str]) -> Tensor:
         """At their full length, as the ONNX graph takes them."""
@@ -158,13 +159,15 @@ class Tiger:
 
     @property
     def batch_size(self) -> int:
-        """One at a time, a CPU is as fast, and no picture is rounded differently for its neighbours."""
+        """One at a time, a CPU is as fast, and no image is rounded differently for its neighbours."""
         return GPU_BATCH if self.device.type == "cuda" else 1
 
     @torch.no_grad()
-    def draw(self, prompts: Sequence[str], chances: Sequence[np.random.Generator], truncation: float | None) -> Tensor:
+    def generate_batch(
+        self, prompts: Sequence[str], rngs: Sequence[np.random.Generator], truncation: float | None
+    ) -> Tensor:
         """One batch, as (batch, size, size, 3) bytes on the device."""
-        tokens, noise = self.text.tokenize(prompts), self._noise(chances, truncation)
+        tokens, noise = self.text.tokenize(prompts), self._noise(rngs, truncation)
         if not self.path:
             return self.sampler(tokens.to(self.device), noise.to(self.device))
         size = next((size for size in BATCH_SIZES if size >= len(noise)), len(noise))
@@ -186,13 +189,13 @@ class Tiger:
     def _or_usual(self, truncation: float | None) -> float | None:
         return self.truncation if truncation is None else truncation
 
-    def _noise(self, chances: Sequence[np.random.Generator], truncation: float | None) -> Tensor:
+    def _noise(self, rngs: Sequence[np.random.Generator], truncation: float | None) -> Tensor:
         """Truncated as DF-GAN does it: values beyond 2 are drawn again, and all are scaled."""
-        noise = np.stack([source.standard_normal(self.generator.noise_dim) for source in chances])
+        noise = np.stack([source.standard_normal(self.generator.noise_dim) for source in rngs])
         if truncation is not None:
             if not 0 < truncation <= 2:
                 raise TigerError(f"The truncation should be above 0 and at most 2, not {truncation}.")
-            for row, source in zip(noise, chances, strict=True):
+            for row, source in zip(noise, rngs, strict=True):
                 while (far := np.abs(row) > 2).any():
                     row[far] = source.standard_normal(far.sum())
             noise *= truncation
@@ -216,10 +219,10 @@ def _on_host(batches: Iterator[Tensor]) -> Iterator[np.ndarray]:
         yield from images.numpy()
 
 
-def _chance(seed: int) -> np.random.Generator:
+def _image_rng(seed: int) -> np.random.Generator:
     if seed < 0:
         raise TigerError(f"The seed should be 0 or more, not {seed}.")
-    return chance.generator(seed, chance.Purpose.PICTURE)
+    return make_rng(seed, Purpose.IMAGE)
 
 
 def _arc(a: Tensor, b: Tensor, shares: Tensor) -> Tensor:

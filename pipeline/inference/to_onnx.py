@@ -1,4 +1,4 @@
-"""Writes a model as one ONNX graph, from tokens and noise to pictures."""
+"""Writes a model as one ONNX graph, from tokens and noise to images."""
 
 import logging
 import warnings

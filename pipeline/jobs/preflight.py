@@ -154,9 +154,9 @@ def open_shards(path: str, run: Run) -> Shards:
 def checked_shards(config: Config, run: Run, path: str) -> Shards:
     shards = open_shards(path, run)
     run.check(config, origin=shards.origin, fingerprint=shards.fingerprint)
-    if shards.picture_size < config.model.size:
+    if shards.image_size < config.model.size:
         raise TigerError(
-            f"{shards.root} holds images of {shards.picture_size} px, too small to teach {config.model.size} px. "
+            f"{shards.root} holds images of {shards.image_size} px, too small to teach {config.model.size} px. "
             f"Shard again with --size {config.model.size}, or lower model.size."
         )
     shards.check_files()

@@ -136,7 +136,7 @@ def loader(config: Config, shards: Shards, workers: int, gpu: bool) -> str:
     next(stream)
     began, images = time.perf_counter(), 0
     while (seconds := time.perf_counter() - began) < LOADER_SECONDS:
-        images += len(next(stream).pictures)
+        images += len(next(stream).images)
     found = f"{images / seconds:,.0f} images/s for one rank"
     found += ", from memory, as there are no shards yet" if isinstance(shards, Excerpt) else ""
     if gpu and images / seconds < GPU_IMAGES_PER_SECOND:

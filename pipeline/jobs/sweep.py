@@ -17,7 +17,7 @@ from ..data.shards import is_sharded
 from ..errors import TigerError
 from ..runs.run import FORMAT, SWEEP_MARKER, Run
 from ..runs.scores import Series, reported
-from . import training as job
+from . import training
 from .devices import steps_left
 from .preflight import Inputs, Preflight
 from .weights import weight_sources
@@ -114,7 +114,7 @@ class Sweep:
         try:
             if not (storage.is_file(done) and storage.read_text(done) == asked):
                 log.info("Row %s", name)
-                job.pretrain(
+                training.pretrain(
                     config, self.shards, self.request.eval_source, run.root, Options(), self.request.eval_split
                 )
                 storage.write(done, asked.encode())

@@ -77,7 +77,7 @@ def _scoring(config: Config, reference: Source, run: Run) -> Iterator[None]:
     from ..evaluate.scorer import Scorer
     from ..evaluate.watch import watching
 
-    log.info("Loading the scoring networks and the reference pictures.")
+    log.info("Loading the scoring networks and the reference images.")
     with working(config, on_ray=True) as pool:
         scorer = Scorer(config, reference, pool, run.cache)
         scorer.check()

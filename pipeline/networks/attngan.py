@@ -58,7 +58,7 @@ def load_recurrent(settings: Text) -> RecurrentText:
     except (LookupError, TypeError, RuntimeError):
         raise TigerError(
             f"{settings.weights} and {settings.vocabulary} are not AttnGAN's text encoder and its captions.pickle. "
-            "Name the pair of one data set."
+            "Name the pair of one dataset."
         ) from None
 
 

@@ -8,7 +8,7 @@ from ...models.objective import Term
 from ...models.pixels import PixelAdapter, PixelAssessor
 from ..config.schema import Config
 from ..plugins import load_object
-from .pretrained import Frozen
+from .pretrained import FrozenEncoders
 
 ADAPTERS: dict[str, Any] = {"A": AdapterA, "B": AdapterB, "single": SingleAdapter}
 
@@ -19,7 +19,7 @@ def build_generator(config: Config, sentence_dim: int, bf16: bool = False) -> Ge
 
 
 def build_discriminator(
-    config: Config, frozen: Frozen, bf16: bool = False, terms: dict[str, Term] | None = None
+    config: Config, frozen: FrozenEncoders, bf16: bool = False, terms: dict[str, Term] | None = None
 ) -> Discriminator:
     heads, shape, sentence_dim = {}, config.heads, frozen.text.dim
     for name, settings in config.used_towers.items():

@@ -47,7 +47,7 @@ Identity = dict[str, str]  # a network's name, and a digest of its weights
 
 
 @dataclass
-class Frozen:
+class FrozenEncoders:
     """Everything frozen in a run."""
 
     text: TextTower | RecurrentText
@@ -56,7 +56,7 @@ class Frozen:
     to_store: dict[str, dict[str, Tensor]]  # in each checkpoint
 
 
-def load_frozen(config: Config, text: TextTower | RecurrentText | None = None) -> Frozen:
+def load_frozen(config: Config, text: TextTower | RecurrentText | None = None) -> FrozenEncoders:
     settings = config.used_towers
     networks = {name: load_network(tower.name) for name, tower in settings.items()}
     text = text or load_text_encoder(config, networks.get("clip"))
@@ -64,7 +64,7 @@ def load_frozen(config: Config, text: TextTower | RecurrentText | None = None) -
     identities["clip.text"] = text_identity(text, config)
     towers = {name: vision_tower(networks[name], t, t.layers if t.weight else None) for name, t in settings.items()}
     to_store = {"text": packed(text)} if isinstance(text, RecurrentText) else {}
-    return Frozen(text, Towers(towers, pixels=bool(config.pixels)), identities, to_store)
+    return FrozenEncoders(text, Towers(towers, pixels=bool(config.pixels)), identities, to_store)
 
 
 def load_text_encoder(config: Config, clip: Any = None) -> TextTower | RecurrentText:

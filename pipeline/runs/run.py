@@ -96,7 +96,7 @@ class Run:
                 f"Resume it with --config {self.config_path}, or name a new folder."
             )
         if any(latest.record["data"][key] != value for key, value in data.items()):
-            raise TigerError(f"{self.root} was trained on another data set. Name that data, or a new folder.")
+            raise TigerError(f"{self.root} was trained on another dataset. Name that data, or a new folder.")
         if latest.step > config.train.steps:
             raise TigerError(f"{self.root} is at step {latest.step}, past train.steps. Raise train.steps to go on.")
 

@@ -8,7 +8,7 @@ from ..config.schema import Config
 from ..distributed.ranks import Ranks
 from ..inference.sampler import Tiger
 from ..networks.fastpath import FastPath
-from ..networks.pretrained import Frozen
+from ..networks.pretrained import FrozenEncoders
 from .gan import Gan
 from .step_check import checked_path
 from .trainer import Trainer
@@ -17,7 +17,7 @@ from .trainer import Trainer
 @dataclass(frozen=True)
 class Family:
     trainer: type[Trainer]
-    checked_path: Callable[[Config, Frozen, Ranks], tuple[FastPath, str | None]]
+    checked_path: Callable[[Config, FrozenEncoders, Ranks], tuple[FastPath, str | None]]
     sampler: Callable[..., Any]  # as `Tiger.from_weights`
 
 

@@ -12,7 +12,7 @@ from ..config.schema import Config
 from ..data.loader import Batch
 from ..distributed.backends.learner import Tensors
 from ..networks.build import build_discriminator, build_generator
-from ..networks.pretrained import Frozen
+from ..networks.pretrained import FrozenEncoders
 from ..plugins import load_object
 from .trainer import Trained, Trainer
 
@@ -40,7 +40,7 @@ def objective(config: Config) -> dict[str, dict[str, Term]]:
 
 
 class Gan(Trainer):
-    def build(self, frozen: Frozen) -> dict[str, Trained]:
+    def build(self, frozen: FrozenEncoders) -> dict[str, Trained]:
         config, self.terms = self.config, objective(self.config)
         generator = build_generator(config, self.text.dim, self.bf16).use_triton(self.path.triton)
         discriminator = build_discriminator(config, frozen, self.bf16, self.terms["discriminator"])
@@ -52,7 +52,7 @@ class Gan(Trainer):
 
     def encode(self, batch: Batch) -> Encoded:
         dtype = batch.noise.dtype
-        real, _ = self.features(batch.pictures.to(dtype) / 127.5 - 1, self._crops(batch.real_crops), False)
+        real, _ = self.features(batch.images.to(dtype) / 127.5 - 1, self._crops(batch.real_crops), False)
         return Encoded(real, self.text(batch.tokens).to(dtype), batch.noise, batch.fake_crops)
 
     def update(self, micro_batches: list[Encoded], skipped: frozenset[str]) -> Tensors:

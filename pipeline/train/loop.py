@@ -11,14 +11,14 @@ from ..distributed.backends.learner import Tensors
 from ..distributed.ranks import Ranks
 from ..errors import TigerError
 from ..inference.sampler import load_text
-from ..networks.pretrained import Frozen, check_identity, load_frozen
+from ..networks.pretrained import FrozenEncoders, check_identity, load_frozen
 from ..runs.checkpoint import Checkpoint
 from ..runs.run import Run
 from .family import family_of
 from .meter import Meter
 from .recorder import Recorder
 from .starting import check_start, first_state
-from .watchdog import Guard
+from .watchdog import Watchdog
 
 STREAK = 10  # skipped steps in a row that end a run
 
@@ -26,7 +26,7 @@ STREAK = 10  # skipped steps in a row that end a run
 def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: Ranks) -> None:
     """Trains from the run's newest checkpoint to `train.steps`, or until it is asked to stop, and saves."""
     cluster.check_shared(run.marker)
-    with Guard(run, ranks, config.parallel.timeout) as guard:
+    with Watchdog(run, ranks, config.parallel.timeout) as watchdog:
         # Rank 0 chooses: on a network disk, the others may not yet see what it sees.
         latest = ranks.gather(run.latest() if ranks.rank == 0 else None)[0]
         if len(set(ranks.gather(shards.fingerprint))) > 1:  # as when more links were fetched while they started
@@ -51,7 +51,7 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
                 batch = next(loader)
                 meter.waited += time.perf_counter() - asked
                 meter.add(trainer.step(batch, step))
-                ending = guard.should_stop(step) or step == steps
+                ending = watchdog.should_stop(step) or step == steps
                 due = due or ending or step % config.checkpoint.every == 0
                 if due or step % config.train.log_every == 0:
                     recorder.log(meter.read(step))
@@ -62,10 +62,10 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
                         due = False
                 if ending:
                     break
-        ranks.any()  # a launcher ends all the ranks when one exits, so none leaves before the checkpoint is whole
+        ranks.barrier()  # a launcher ends all the ranks when one exits, so none leaves before the checkpoint is whole
 
 
-def frozen_and_state(config: Config, latest: Checkpoint | None) -> tuple[Frozen, dict[str, Tensors] | None]:
+def frozen_and_state(config: Config, latest: Checkpoint | None) -> tuple[FrozenEncoders, dict[str, Tensors] | None]:
     """What the run goes on from, or what it is fine-tuned from. Towers that those weights knew must be the same."""
     start = latest or (check_start(config) if config.train.start_from else None)
     if not start:

@@ -17,13 +17,13 @@ from ..data.shards import Shards
 from ..distributed.backends.learner import Tensors
 from ..distributed.ranks import Ranks
 from ..networks.fastpath import FastPath
-from ..networks.pretrained import Frozen
+from ..networks.pretrained import FrozenEncoders
 from ..runs.checkpoint import save_checkpoint
 from ..runs.retention import prune
 from ..runs.run import Run
 from .family import family_of
 
-COLLAPSED = 1.0  # of 255: pictures whose pixels spread less than this are the same picture
+COLLAPSED = 1.0  # of 255: images whose pixels spread less than this are the same image
 
 
 def grid_images(
@@ -31,7 +31,7 @@ def grid_images(
 ) -> list[np.ndarray]:
     """With plain operations and a prompt at a time, so that it builds nothing and takes little of training's memory."""
     tiger = family_of(config).sampler(config, weights, text, device, FastPath())
-    return [image for prompt in prompts for image in tiger.pixels(prompt, seed=0, count=PER_PROMPT)]
+    return [image for prompt in prompts for image in tiger.arrays(prompt, seed=0, count=PER_PROMPT)]
 
 
 class Recorder:
@@ -42,7 +42,7 @@ class Recorder:
         run: Run,
         config: Config,
         shards: Shards,
-        frozen: Frozen,
+        frozen: FrozenEncoders,
         prompts: Sequence[str],
         log: bytes,
         ranks: Ranks,
@@ -84,15 +84,13 @@ class Recorder:
         storage.append(self.run.metrics_path, self._log, line)
         self._log += line
 
-    def _save(self, state: dict[str, Tensors], pictures: list[np.ndarray], step: int) -> None:
+    def _save(self, state: dict[str, Tensors], images: list[np.ndarray], step: int) -> None:
         trained = sum(tensor.numel() for part in state if f"{part}_adam" in state for tensor in state[part].values())
         record = {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
-        storage.write(self.run.grid_path(step), png(captioned_grid(self.prompts, pictures)))
+        storage.write(self.run.grid_path(step), png(captioned_grid(self.prompts, images)))
         save_checkpoint(self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)
-        if step and np.std(pictures, axis=0, dtype=np.float32).mean() < COLLAPSED:
-            self.run.note(
-                f"The generator has collapsed: at step {step} it draws one picture for all captions and noise."
-            )
+        if step and np.std(images, axis=0, dtype=np.float32).mean() < COLLAPSED:
+            self.run.note(f"The generator has collapsed: at step {step} it draws one image for all captions and noise.")
         prune(self.run, self.config.checkpoint.keep)
 
     def _later(self, work: Callable[..., None], *arguments: Any) -> None:

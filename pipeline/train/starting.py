@@ -11,7 +11,7 @@ from ..runs.run import find_checkpoint
 if TYPE_CHECKING:
     from ..distributed.backends.learner import Tensors
 
-# For a few thousand pictures on one device. A model whose own setting is lower keeps that.
+# For a few thousand images on one device. A model whose own setting is lower keeps that.
 AT_MOST = {
     "train.steps": 2000,
     "train.batch_size": 64,
@@ -45,7 +45,7 @@ def check_start(config: Config) -> Checkpoint:
 
 
 def first_state(start: Checkpoint, config: Config) -> "dict[str, Tensors]":
-    """The averaged generator and a new optimiser; and the heads, where it has them for the same towers."""
+    """The averaged generator and a new optimizer; and the heads, where it has them for the same towers."""
     state = {"generator": (ema := start.tensors("ema")), "ema": ema}
     judges = [(side.used_towers, side.pixels, side.heads) for side in (start.config, config)]
     if "heads" in start.record["sha256"] and judges[0] == judges[1]:

@@ -16,7 +16,7 @@ from ..distributed.ranks import Ranks
 from ..networks.build import build_discriminator, build_generator
 from ..networks.fastpath import FastPath, check_errors, randomised, relative_error, verified
 from ..networks.kernel_check import check_kernels
-from ..networks.pretrained import Frozen
+from ..networks.pretrained import FrozenEncoders
 from .gan import Gan
 from .trainer import compute_dtype, wanted_path
 
@@ -27,7 +27,7 @@ PENALTY = 10.0  # at which it and the hinge loss both show in the gradient
 UNCHECKED = {"steps", "lr_g", "lr_d", "log_every", "start_from", "ema_ramp", "ema_half_life"}
 
 
-def checked_path(config: Config, frozen: Frozen, ranks: Ranks) -> tuple[FastPath, str | None]:
+def checked_path(config: Config, frozen: FrozenEncoders, ranks: Ranks) -> tuple[FastPath, str | None]:
     """The path to train on, and a message if it is not the one wanted. All ranks call it together."""
     check = StepCheck(config, frozen, ranks)
     parts: Any = dict.fromkeys(("model", "towers", "pixels", "heads", "losses"), True)
@@ -41,7 +41,7 @@ def checked_path(config: Config, frozen: Frozen, ranks: Ranks) -> tuple[FastPath
 class StepCheck:
     """Every rank takes the same made-up batch, so the mean of their gradients is one rank's."""
 
-    def __init__(self, config: Config, frozen: Frozen, ranks: Ranks) -> None:
+    def __init__(self, config: Config, frozen: FrozenEncoders, ranks: Ranks) -> None:
         self.config, self.frozen, self.ranks = config, frozen, ranks
         passes = config.train.grad_accum_steps(ranks.size)
         self.micro_batch = config.train.batch_size // ranks.size // passes
@@ -82,7 +82,9 @@ class StepCheck:
             FastPath(), alone, state, frozen, precision=precision, micro_batch=self.config.train.group_size
         )
 
-    def _step(self, path: FastPath, ranks: Ranks, state: dict[str, Tensors], frozen: Frozen, **train: Any) -> Tensors:
+    def _step(
+        self, path: FastPath, ranks: Ranks, state: dict[str, Tensors], frozen: FrozenEncoders, **train: Any
+    ) -> Tensors:
         """The last step's gradients and penalties, on rank 0. The weights hardly move in the steps before it."""
         train |= {"batch_size": self.share * ranks.size, "lr_g": 1e-12, "lr_d": 1e-12}
         changes = {"train": self.config.train.model_copy(update=train)}

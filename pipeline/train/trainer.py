@@ -17,8 +17,8 @@ from ..distributed.graphs import Replayed, SideStream
 from ..distributed.ranks import Ranks
 from ..errors import TigerError
 from ..networks.fastpath import FastPath, compiled
-from ..networks.pretrained import Frozen
-from ..rng import Purpose, generator
+from ..networks.pretrained import FrozenEncoders
+from ..rng import Purpose, make_rng
 
 State = dict[str, Tensors]  # a checkpoint's tensors, by part
 
@@ -46,7 +46,12 @@ class Trainer:
     """All that a run trains. A family's subclass gives `build`, `encode` and `update`."""
 
     def __init__(
-        self, config: Config, frozen: Frozen, ranks: Ranks, state: State | None = None, path: FastPath | None = None
+        self,
+        config: Config,
+        frozen: FrozenEncoders,
+        ranks: Ranks,
+        state: State | None = None,
+        path: FastPath | None = None,
     ) -> None:
         """`state` is a checkpoint's tensors, to start from. A part that it lacks starts afresh."""
         self.config, self.ranks, device, state = config, ranks, ranks.device, state or {}
@@ -79,7 +84,7 @@ class Trainer:
         self._update: Any = Replayed(self._update_all, device) if whole_step else self._update_all
         self.next_batch = SideStream(device)
 
-    def build(self, frozen: Frozen) -> dict[str, Trained]:
+    def build(self, frozen: FrozenEncoders) -> dict[str, Trained]:
         """The trained networks, by their part in a checkpoint. The one named `generator` has an EMA."""
         raise NotImplementedError
 
@@ -100,7 +105,7 @@ class Trainer:
     def step(self, batch: Batch, step: int) -> Tensors:
         """Takes step number `step`, counted from 1, and returns this rank's metrics."""
         config, train, device = self.config, self.config.train, self.ranks.device
-        seed = int(generator(config.seed, Purpose.TORCH, step, self.ranks.rank).integers(2**63))
+        seed = int(make_rng(config.seed, Purpose.TORCH, step, self.ranks.rank).integers(2**63))
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)

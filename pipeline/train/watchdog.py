@@ -15,7 +15,7 @@ from ..progress import repeating
 from ..runs.run import Run
 
 
-class Guard:
+class Watchdog:
     def __init__(self, run: Run, ranks: Ranks, timeout: float) -> None:
         self.run, self.ranks, self.timeout = run, ranks, timeout
         self.step, self.stepped, self.asked = 0, time.monotonic(), False

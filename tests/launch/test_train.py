@@ -43,7 +43,7 @@ def test_a_world_other_than_the_allocated_one_is_refused(shards, tmp_path, monke
     assert not list(tmp_path.iterdir())
 
 
-def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored(shards, pictures, tmp_path_factory):
+def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored(shards, images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     run, log = folder / "my run", folder / "job.log"
     command = ("--config", "tiny", "--train.steps", 40, "--checkpoint.every", 99, "--data", shards, "--run")
@@ -66,7 +66,7 @@ def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored
         # slurmd refuses a credential from the very second in which it revoked the job's last one.
         do("scontrol", "update", f"JobId={job}", "StartTime=now+3")
         ends_well(job)
-        ends_well(do(*submit, "launch/eval.sbatch", run, "--data", pictures))
+        ends_well(do(*submit, "launch/eval.sbatch", run, "--data", images))
     assert log.read_text().count("in a world of 2") == 2
     assert [step for step, _ in history(*only_run(run), "eval/fd_dinov2")] == [0, stopped, 40]
     assert [record["step"] for record in logged(run)] == list(range(1, 41))

@@ -20,7 +20,7 @@ from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.loader import Batch
 from tiger_gan.pipeline.data.tokens import padded
 from tiger_gan.pipeline.distributed.ranks import Ranks
-from tiger_gan.pipeline.inference import sampler as drawing
+from tiger_gan.pipeline.inference import sampler
 from tiger_gan.pipeline.networks.fastpath import FastPath
 from tiger_gan.pipeline.networks.pretrained import load_frozen
 from tiger_gan.pipeline.train.gan import Gan
@@ -97,7 +97,7 @@ def take_steps(config, ranks):
 def generate_from_threads(config, device):
     frozen = load_frozen(config)
     weights = Gan(config, frozen, Ranks(device), path=FastPath()).state()["ema"]
-    drawing.verified = lambda path, *_: (path, None)  # the mock has no values to compare
+    sampler.verified = lambda path, *_: (path, None)  # the mock has no values to compare
     tiger = Tiger.from_weights(config, weights, frozen.text, device, FastPath(graphs=True))
     tiger.generate("a bird")
     (thread := threading.Thread(target=tiger.generate, args=["a bird"])).start()
@@ -126,7 +126,7 @@ def main():
     report |= {name: count(name) for name in ("captured_collectives", "handles_made_in_capture")}
     if not ranks.rank:
         print(json.dumps({**report, "cudnn_attention_lengths": sorted(cudnn_attention_lengths)}), flush=True)
-    ranks.any()
+    ranks.barrier()
     os._exit(0)
 
 

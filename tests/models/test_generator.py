@@ -8,10 +8,10 @@ from tiger_gan.models.generator import Generator
 from tiger_gan.pipeline.bench import plain
 
 
-def gradients(generator, pictures):
+def gradients(generator, images):
     names, parameters = zip(*generator.named_parameters(), strict=True)
-    weights = torch.rand(pictures.shape, generator=torch.Generator().manual_seed(1)).to(pictures)
-    return dict(zip(names, torch.autograd.grad((pictures * weights).sum(), parameters), strict=True))
+    weights = torch.rand(images.shape, generator=torch.Generator().manual_seed(1)).to(images)
+    return dict(zip(names, torch.autograd.grad((images * weights).sum(), parameters), strict=True))
 
 
 def inputs(dtype=torch.float32):
@@ -31,8 +31,8 @@ def test_rewrites_equal_the_plain_formula_with_gradients(layout, as_if_large, mo
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
-def test_wide_maps_are_drawn_by_tiles_only_where_rounding_allows(bf16, tolerance):
-    generator = randomised(Generator(32, 32, 10, 6, bf16)).for_drawing()
+def test_wide_maps_are_generated_by_tiles_only_where_rounding_allows(bf16, tolerance):
+    generator = randomised(Generator(32, 32, 10, 6, bf16)).for_inference()
     assert generator.blocks[0].deep[0].fixed[0].shape == ((256, 128, 4, 4) if bf16 else (25, 256, 128))
     assert_near(generator(*inputs()), plain.generate(generator, *inputs()), tolerance)
 
@@ -47,7 +47,7 @@ def test_bf16_with_channels_last_keeps_every_gradient():
 
 
 @pytest.mark.parametrize("size", [64, 128, 256, 512])
-def test_pictures_have_the_configured_size(size):
+def test_images_have_the_configured_size(size):
     assert Generator(size, 2, 10, 6)(*inputs()).shape == (3, 3, size, size)
 
 

@@ -30,7 +30,7 @@ def clip():
     return open_clip.create_model("ViT-B-32-quickgelu", pretrained="openai").eval().requires_grad_(False)
 
 
-def pictures(size):
+def images(size):
     coarse = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     return (F.interpolate(coarse, size, mode="bilinear") * 2 - 1).requires_grad_()
 
@@ -47,7 +47,7 @@ def assert_same_with_gradient(found, expected, x):
 
 
 def test_clip_gives_open_clips_blocks_2_5_9_and_embedding(frozen, clip):
-    x = pictures(256)
+    x = images(256)
     features, embedding = frozen.towers(x, None, True)
     theirs = clip.visual.forward_intermediates(prepared(x, 224, OPENAI), indices=[1, 4, 8])
     assert features["clip"][0].shape == (2, 768, 7, 7)
@@ -57,7 +57,7 @@ def test_clip_gives_open_clips_blocks_2_5_9_and_embedding(frozen, clip):
 
 
 def test_dino_gives_timms_blocks_1_5_9(frozen):
-    x, dino = pictures(256), timm.create_model("vit_base_patch16_224.dino", pretrained=True).eval()
+    x, dino = images(256), timm.create_model("vit_base_patch16_224.dino", pretrained=True).eval()
     theirs = dino.forward_intermediates(prepared(x, 224, IMAGENET), [0, 4, 8], intermediates_only=True)
     assert theirs[0].shape == (2, 768, 14, 14)
     assert_same_with_gradient(frozen.towers(x, None, False)[0]["dino"], theirs, x)
@@ -71,12 +71,12 @@ def test_captions_cut_to_the_longest_give_open_clips_sentence(frozen, clip):
 
 
 def test_openais_weights_get_quickgelu_under_either_name(clip):
-    x = pictures(224).detach()
+    x = images(224).detach()
     assert torch.equal(load_network("ViT-B-32.openai").encode_image(x), clip.encode_image(x))
 
 
 def test_other_sizes_interpolate_positions_as_the_libraries_do():
-    x, name = pictures(64).detach(), "ViT-B-32-quickgelu.openai"
+    x, name = images(64).detach(), "ViT-B-32-quickgelu.openai"
     theirs = open_clip.create_model("ViT-B-32-quickgelu", pretrained="openai", force_image_size=96).eval()
     ours = vision_tower(load_network(name), Network(name=name, size=96))
     assert_near(ours(x, pooled=True)[1], theirs.encode_image(prepared(x, 96, OPENAI)), 1e-4)
@@ -97,14 +97,14 @@ def test_the_papers_model_has_84_million_trained_parameters(frozen):
     assert round(sum(p.numel() for network in networks for p in network.parameters()) / 1e6) == 84
 
 
-def test_every_pixel_of_a_large_picture_is_judged():
-    x, name = pictures(512), "toy-vit.random"
+def test_every_pixel_of_a_large_image_is_judged():
+    x, name = images(512), "toy-vit.random"
     maps, _ = vision_tower(load_network(name), Network(name=name), [1])(x)
     assert torch.autograd.grad(maps[0].square().sum(), x)[0].abs().sum(1).min() > 0
 
 
 def test_crop_stretches_the_named_square():
-    x = pictures(64).detach()
+    x = images(64).detach()
     assert_near(crop(x, torch.tensor([[1.0, 0, 0]] * 2)), x, 1e-5)
     expected = F.interpolate(x[:, :, 32:, 8:40], 64, mode="bilinear")
     assert_near(crop(x, torch.tensor([[0.5, 0.125, 0.5]] * 2))[..., 1:-1, 1:-1], expected[..., 1:-1, 1:-1], 1e-5)

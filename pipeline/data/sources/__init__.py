@@ -8,7 +8,7 @@ from .splits import Wanted
 
 LAYOUTS = (
     "webdataset tars, a list of URLs, Parquet files, COCO (annotations/captions_*.json), CUB (with its "
-    "filenames.pickle), or a folder of pictures with metadata.jsonl, metadata.csv or a .txt each"
+    "filenames.pickle), or a folder of images with metadata.jsonl, metadata.csv or a .txt each"
 )
 
 
@@ -29,4 +29,4 @@ def open_source(
             if held_out and source.downloads:
                 raise TigerError(f"{path} is a list of URLs. Fetch them with `tiger shard`, and name its output.")
             return source
-    raise TigerError(f"{path} holds no pictures. Name {LAYOUTS}.")
+    raise TigerError(f"{path} holds no images. Name {LAYOUTS}.")

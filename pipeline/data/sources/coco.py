@@ -1,4 +1,4 @@
-"""COCO: `annotations/captions_SPLIT.json`, and the pictures in a folder `SPLIT`."""
+"""COCO: `annotations/captions_SPLIT.json`, and the images in a folder `SPLIT`."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
     files = {match[1]: match[0] for match in matches if match}
     if not files:
         return None
-    # The annotations come in one archive for all splits, of which users often fetch only one's pictures.
+    # The annotations come in one archive for all splits, of which users often fetch only one's images.
     folders = {folder.rpartition("/")[2]: folder for folder in sorted({n.rpartition("/")[0] for n in listing.sizes})}
     if not files.keys() & folders.keys():
         raise TigerError(

@@ -1,4 +1,4 @@
-"""Which of a table's columns names the picture, and which holds its captions."""
+"""Which of a table's columns names the image, and which holds its captions."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -50,15 +50,15 @@ def read_plain_pickle(path: str) -> list[Any]:
 def _boxes(folder: str) -> dict[str, Box]:
     """The square that the papers train and score on: around the bird, 1.5 times its box's longer side."""
     tables = [storage.read_text(f"{folder}/{name}.txt").splitlines() for name in ("images", "bounding_boxes")]
-    pictures, measures = ({cells[0]: cells[1:] for line in table if (cells := line.split())} for table in tables)
+    images, measures = ({cells[0]: cells[1:] for line in table if (cells := line.split())} for table in tables)
     boxes = {}
     try:
         for number, cells in measures.items():
             left, top, width, height = (int(float(cell)) for cell in cells)
             x, y, reach = left + width // 2, top + height // 2, int(0.75 * max(width, height))
-            boxes[pictures[number][0]] = (x - reach, y - reach, x + reach, y + reach)
+            boxes[images[number][0]] = (x - reach, y - reach, x + reach, y + reach)
     except (KeyError, IndexError, ValueError):
         raise TigerError(
-            f"Row {number} of {folder}/bounding_boxes.txt is not a known picture's box. Download CUB again."
+            f"Row {number} of {folder}/bounding_boxes.txt is not a known image's box. Download CUB again."
         ) from None
     return boxes

@@ -23,7 +23,7 @@ TSV_CELL = re.compile(
     r"""(?:"(?P<quoted>(?:[^"\t]|"")*+|(?:[^"\r\n]|"")*+)"|(?P<bare>[^\t\r\n]*))(?P<end>\t|\r\n?|\n|\Z)"""
 )
 
-Pair = tuple[int, Any, Any]  # a row's line, what names its picture, and its captions
+Pair = tuple[int, Any, Any]  # a row's line, what names its image, and its captions
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Folders of pictures, captioned by Hugging Face's metadata files or by a `.txt` beside each."""
+"""Folders of images, captioned by Hugging Face's metadata files or by a `.txt` beside each."""
 
 import posixpath
 from collections import defaultdict
@@ -9,7 +9,7 @@ from ... import storage
 from ...errors import TigerError
 from ...storage import streams
 from .columns import FILE, Columns
-from .rows import PICTURE_SUFFIXES, Listing, Source, in_parts, suffix
+from .rows import IMAGE_SUFFIXES, Listing, Source, in_parts, suffix
 from .splits import Wanted, label, split_in
 from .tables import read_captions
 from .tars import is_tar
@@ -18,28 +18,28 @@ METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet"
 
 
 def find(listing: Listing, wanted: Wanted) -> Source | None:
-    pictures = [name for name in listing.sizes if suffix(name) in PICTURE_SUFFIXES]
-    if not pictures or streams.is_web(listing.root):
+    images = [name for name in listing.sizes if suffix(name) in IMAGE_SUFFIXES]
+    if not images or streams.is_web(listing.root):
         return None
     tables = [name for name in listing.sizes if posixpath.basename(name).lower() in METADATA]
     tables = [name for name in tables if suffix(name) != "parquet"] or tables  # beside text, it is a copy
     texts = {_stem(name): name for name in listing.sizes if suffix(name) == "txt"}
-    captioned = bool(tables) or any(_stem(name) in texts for name in pictures)
+    captioned = bool(tables) or any(_stem(name) in texts for name in images)
     archives = [name for name in listing.sizes if is_tar(name)]
     if not captioned and (archives or any(suffix(name) == "parquet" for name in listing.sizes)):
         return None  # a stray preview among them
     if archives:
         raise TigerError(
-            f"{listing.root} holds both tars ({archives[0]}) and captioned pictures ({pictures[0]}). "
+            f"{listing.root} holds both tars ({archives[0]}) and captioned images ({images[0]}). "
             "Name a folder that holds only one of the two."
         )
     if not captioned and wanted.needs_captions:
         raise TigerError(
-            f"The pictures in {listing.root} have no captions. "
+            f"The images in {listing.root} have no captions. "
             "Put a .txt beside each, or a metadata.jsonl or metadata.csv with `file_name` and `text`."
         )
     captions = _from_tables(listing, tables, Columns(FILE, "file_name", wanted.caption_column))
-    splits = {name: split_in(name.split("/")[:-1]) for name in [*pictures, *captions]}
+    splits = {name: split_in(name.split("/")[:-1]) for name in [*images, *captions]}
     chosen = wanted.choose(splits.values(), listing.root)
     names = [name for name, split in splits.items() if split in chosen]
     beside = [name for name in names if name not in captions and _stem(name) in texts]
@@ -64,7 +64,7 @@ def _stem(name: str) -> str:
 
 
 def _from_tables(listing: Listing, tables: list[str], columns: Columns) -> dict[str, list[str]]:
-    """A picture's captions from all the rows that name it. Windows users' names may differ in case and slashes."""
+    """An image's captions from all the rows that name it. Windows users' names may differ in case and slashes."""
     by_lower_case = {name.lower(): name for name in listing.sizes}
     captions: dict[str, list[str]] = defaultdict(list)
     for table in tables:

@@ -1,4 +1,4 @@
-"""Tables as a source: lists of URLs, and Parquet files that hold the pictures themselves."""
+"""Tables as a source: lists of URLs, and Parquet files that hold the images themselves."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from ...storage import streams
 from . import parquet
 from .columns import URL, Columns
 from .delimited import Pair
-from .rows import PICTURE_SUFFIXES, Listing, Row, Source, batched, real_captions, suffix
+from .rows import IMAGE_SUFFIXES, Listing, Row, Source, batched, real_captions, suffix
 from .splits import Wanted, label
 from .tables import TABLE_SUFFIXES, captions_in, read_pairs
 
@@ -22,7 +22,7 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
     kinds = {name: suffix(name.removesuffix(".gz")) for name in listing.sizes}
     names = [name for name in kinds if kinds[name] in TABLE_SUFFIXES]
     if listing.named:
-        names = names or [name for name in kinds if kinds[name] not in PICTURE_SUFFIXES]
+        names = names or [name for name in kinds if kinds[name] not in IMAGE_SUFFIXES]
     if not names:
         return None
     if rivals := [name for name in names if kinds[name] in TABLE_SUFFIXES and kinds[name] != kinds[names[0]]]:
@@ -40,13 +40,13 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
     if not (bare := [name for name, parts in files.items() if parts is None]):
         return Source("parquet", label(chosen), [part for parts in files.values() for part in parts or ()])
     if len(bare) < len(files):
-        raise TigerError(f"{listing.path(bare[0])} holds no pictures, as the files beside it do. Leave it out.")
+        raise TigerError(f"{listing.path(bare[0])} holds no images, as the files beside it do. Leave it out.")
     return Source("urls", label(chosen), UrlList([listing.path(name) for name in names], columns), downloads=True)
 
 
 @dataclass(frozen=True)
 class Links:
-    """A part whose pictures are still to be fetched. Rows are numbered from 1, through all of the list."""
+    """A part whose images are still to be fetched. Rows are numbered from 1, through all of the list."""
 
     numbers: range | list[int]
     pairs: list[Pair]

@@ -1,4 +1,4 @@
-"""Parquet files, and those with the pictures in them as Hugging Face writes them."""
+"""Parquet files, and those with the images in them as Hugging Face writes them."""
 
 import hashlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from .columns import KEY, URL, Columns, among
 from .rows import PART_ROWS, Row, real_captions
 
 MAGIC = b"PAR1"
-PICTURE = (("image",), ("jpg", "png", "webp", "img", "picture"))
+IMAGE = (("image",), ("jpg", "png", "webp", "img", "picture"))
 
 
 @contextmanager
@@ -28,17 +28,17 @@ def opened(path: str) -> Iterator[Any]:
 
 
 def embedded(path: str, name: str, size: int, columns: Columns) -> "list[RowGroups] | None":
-    """The file in parts, or None if it holds no pictures."""
+    """The file in parts, or None if it holds no images."""
     with opened(path) as file:
         header = file.schema_arrow.names
         holders = [field.name for field in file.schema_arrow if _holds_bytes(field.type)]
         if not holders:
             return None
-        if len(pictures := among(holders, PICTURE) or holders) > 1:
-            raise TigerError(f"{path} has pictures in the columns {', '.join(pictures)}. Name one of them `image`.")
+        if len(images := among(holders, IMAGE) or holders) > 1:
+            raise TigerError(f"{path} has images in the columns {', '.join(images)}. Name one of them `image`.")
         others = [column for column in header if column not in holders]
         key, url = (next(iter(among(others, known)), None) for known in (KEY, URL))
-        chosen = (pictures[0], columns.caption_in(others, path), key, url)
+        chosen = (images[0], columns.caption_in(others, path), key, url)
         parts, first, start, rows = [], 0, 0, 0
         for group in range(file.num_row_groups):
             rows += file.metadata.row_group(group).num_rows
@@ -57,7 +57,7 @@ class RowGroups:
     path: str
     name: str
     size: int
-    columns: tuple[str, str, str | None, str | None]  # the picture, its captions, its key and its URL
+    columns: tuple[str, str, str | None, str | None]  # the image, its captions, its key and its URL
     groups: range
     start: int
     length: int
@@ -73,10 +73,10 @@ class RowGroups:
         with opened(self.path) as file:
             batches = file.iter_batches(32, self.groups, list(filter(None, self.columns)), use_threads=False)
             for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), self.start + 1):
-                picture, cell, key, url = map(record.get, self.columns)
-                if isinstance(picture, dict):
-                    picture, key = picture["bytes"], picture.get("path") if key is None else key
+                image, cell, key, url = map(record.get, self.columns)
+                if isinstance(image, dict):
+                    image, key = image["bytes"], image.get("path") if key is None else key
                 texts = cell if isinstance(cell, list) else [cell]
                 captions = real_captions(text for text in texts if isinstance(text, str))
                 key = None if key is None else str(key)
-                yield Row(f"{self.name}/{number}", captions, picture, len(picture or b""), key=key, url=url)
+                yield Row(f"{self.name}/{number}", captions, image, len(image or b""), key=key, url=url)

@@ -1,4 +1,4 @@
-"""What every kind of source comes down to: rows of a picture and its captions, in parts that become one shard each."""
+"""What every kind of source comes down to: rows of an image and its captions, in parts that become one shard each."""
 
 import hashlib
 import json
@@ -9,8 +9,8 @@ from typing import Protocol, TypeVar
 
 from ... import storage
 
-PICTURE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif")
-MAX_BYTES = 256 * 2**20  # of one picture's file
+IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif")
+MAX_BYTES = 256 * 2**20  # of one image's file
 PART_ROWS = 2000
 
 T = TypeVar("T")
@@ -27,16 +27,16 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 class Rejected(Exception):
     """A row that cannot be a sample. The message is the reason, as the manifest counts it."""
 
-    def __init__(self, reason: str, may_pass: bool = False) -> None:
+    def __init__(self, reason: str, transient: bool = False) -> None:
         super().__init__(reason)
-        self.may_pass = may_pass  # so a later job tries the row again
+        self.transient = transient  # so a later job tries the row again
 
 
 @dataclass(frozen=True)
 class Row:
-    source: str  # where the picture is, relative to the source
+    source: str  # where the image is, relative to the source
     captions: tuple[str, ...]
-    picture: str | bytes | None  # its path, or the file itself; None if it is missing
+    image: str | bytes | None  # its path, or the file itself; None if it is missing
     size: int = 0  # in bytes
     box: Box | None = None  # the part to keep
     key: str | None = None  # by which a side table may know it
@@ -51,11 +51,11 @@ class Row:
 
     def read(self) -> bytes:
         self.check()
-        if self.picture is None:
+        if self.image is None:
             raise Rejected("missing picture")
         if self.size > MAX_BYTES:
             raise Rejected("too large")
-        return self.picture if isinstance(self.picture, bytes) else storage.read(self.picture)
+        return self.image if isinstance(self.image, bytes) else storage.read(self.image)
 
 
 class Part(Protocol):
@@ -69,7 +69,7 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class Files:
-    """A part whose pictures are files."""
+    """A part whose images are files."""
 
     listed: Sequence[Row]
 

@@ -1,4 +1,4 @@
-"""Chooses one split of a source, so that training and test pictures are never mixed unasked."""
+"""Chooses one split of a source, so that training and test images are never mixed unasked."""
 
 import re
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ class Wanted:
             return splits
         if name:
             matches = [split for split in splits if name in (split, split.rstrip("0123456789"))]
-        elif OUTSIDE in splits:  # then `train` may well be a folder of railway pictures
+        elif OUTSIDE in splits:  # then `train` may well be a folder of railway images
             matches = []
         else:
             matches = [

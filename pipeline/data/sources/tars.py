@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, Self
 
 from ...storage import streams
-from .rows import MAX_BYTES, PICTURE_SUFFIXES, Listing, Row, Source, real_captions, suffix
+from .rows import IMAGE_SUFFIXES, MAX_BYTES, Listing, Row, Source, real_captions, suffix
 from .splits import Wanted, label
 
 MAX_PADDING = 2**20  # zeros after the last file; more is the hole that an unfinished download leaves
@@ -62,11 +62,11 @@ class Tar:
     def rows(self) -> Iterator[Row]:
         for stem, members in groupby(self._members(), key=lambda member: member[0]):
             files = list(members)
-            pictures = [file for file in files if suffix(file[1]) in PICTURE_SUFFIXES]
+            images = [file for file in files if suffix(file[1]) in IMAGE_SUFFIXES]
             captions, url = _described({kind: data for _, kind, _, data in files})
-            for _, kind, size, data in pictures:
+            for _, kind, size, data in images:
                 yield Row(f"{self.name}/{stem}.{kind}", captions, data, size, key=stem, url=url)
-            if captions and not pictures:
+            if captions and not images:
                 yield Row(f"{self.name}/{stem}", captions, None, key=stem, url=url)
 
     def _members(self) -> Iterator[tuple[str, str, int, bytes]]:

@@ -1,1 +1,1 @@
-"""How the ranks share a network. The step knows a back end only as a `Learner`."""
+"""How the ranks share a network. The step knows a backend only as a `Learner`."""

@@ -26,7 +26,7 @@ def test_every_stage_is_timed_and_the_recipe_projected(capsys):
     assert all(value > 0 for stage in ("drawing", "sharding", "loading") for value in report[stage].values())
 
 
-def test_too_few_devices_for_the_batch_pay_for_drawing_twice(capsys):
+def test_too_few_devices_for_the_batch_pay_for_generating_twice(capsys):
     one, node, *_ = project(load_config("cc12m"), Costs({64: 0.05}, 0, regenerating=0.014 / 64))
     assert (one["pictures_per_second"], node["pictures_per_second"]) == pytest.approx((1000, 8 * 1280))
     tiger("bench", "--config", "tiny", "--only", "training")

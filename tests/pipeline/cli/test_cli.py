@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.making import BIN, SHORT, contents, picture_folder, put, refusal, run_process, shard, tiger
+from tests.making import BIN, SHORT, contents, image_folder, put, refusal, run_process, shard, tiger
 
 
 def test_a_mistake_is_one_line_and_no_traceback(tmp_path):
@@ -38,19 +38,19 @@ def test_wrong_settings_are_refused_before_anything_is_written(shards, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
-def test_wrong_flags_and_paths_are_refused_before_anything_is_written(pictures, tmp_path):
+def test_wrong_flags_and_paths_are_refused_before_anything_is_written(images, tmp_path):
     run = tmp_path / "run"
     assert "--data" in refusal("train", *SHORT, "--run", run)
-    assert "Unknown arguments: --sise 3" in refusal("shard", pictures, run, "--sise", 3)
-    assert "tiger shard SOURCE OUT" in refusal("train", *SHORT, "--data", pictures, "--run", run)
+    assert "Unknown arguments: --sise 3" in refusal("shard", images, run, "--sise", 3)
+    assert "tiger shard SOURCE OUT" in refusal("train", *SHORT, "--data", images, "--run", run)
     assert "There is no" in refusal(
-        "pretrain", *SHORT, "--source", pictures, "--eval_source", tmp_path / "x", "--run", run
+        "pretrain", *SHORT, "--source", images, "--eval_source", tmp_path / "x", "--run", run
     )
     assert "does not exist" in refusal("generate", run, "a bird", "--out", run)
     assert "neither a local path nor" in refusal("shard", "gs://bucket", run)
     upload = tmp_path / "runtime_resources/working_dir_files/package/run"
     assert "which Ray deletes" in refusal(
-        "pretrain", *SHORT, "--source", pictures, "--eval_source", pictures, "--run", upload
+        "pretrain", *SHORT, "--source", images, "--eval_source", images, "--run", upload
     )
     assert not list(tmp_path.iterdir())
 
@@ -62,13 +62,13 @@ def test_a_run_that_failed_to_start_takes_a_mended_config(shards, tmp_path):
     assert (tmp_path / "checkpoints/00000001/checkpoint.json").exists()
 
 
-def test_someone_elses_run_is_left_alone(trained, shards, pictures, tmp_path):
-    run, other = shutil.copytree(trained, tmp_path / "run"), picture_folder(tmp_path / "other", 20, first=100)
+def test_someone_elses_run_is_left_alone(trained, shards, images, tmp_path):
+    run, other = shutil.copytree(trained, tmp_path / "run"), image_folder(tmp_path / "other", 20, first=100)
     other_shards, notes = shard(other, tmp_path / "shards"), put(tmp_path / "notes", {"config.yaml": "mine"})
     before = contents(tmp_path)
     assert "seed is 0 there and 1 here" in refusal("train", *SHORT, "--data", shards, "--run", run, "--seed", 1)
-    assert "another data set" in refusal("train", *SHORT, "--data", other_shards, "--run", run)
-    assert "another data set" in refusal("pretrain", *SHORT, "--source", other, "--eval_source", pictures, "--run", run)
+    assert "another dataset" in refusal("train", *SHORT, "--data", other_shards, "--run", run)
+    assert "another dataset" in refusal("pretrain", *SHORT, "--source", other, "--eval_source", images, "--run", run)
     assert "past train.steps" in refusal("train", *SHORT, "--data", shards, "--run", run, "--train.steps", 2)
     assert "not a run" in refusal("train", *SHORT, "--data", shards, "--run", notes)
     assert "something else" in refusal("demo", "--out", notes)

@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from tests.making import contents, encoded, manifest, picture, put, reasons, refusal, shard, stored
+from tests.making import contents, encoded, image, manifest, put, reasons, refusal, shard, stored
 from tests.servers import free_ports
 from tests.web import serving
 from tiger_gan.pipeline.data import download
 from tiger_gan.pipeline.data.sources import lists
 
-JPEG = encoded(picture(1000), "JPEG")
+JPEG = encoded(image(1000), "JPEG")
 
 
 def fetch(tmp_path, listing, *flags):
@@ -44,7 +44,7 @@ def test_every_link_is_a_sample_or_has_its_reason_and_only_passing_faults_are_tr
         "busy": (503, "HTTP 503", 3),
         "later": (lambda r: r.answer(b"", 429, {"Retry-After": 3600}), "HTTP 429", 1),
         "page": (b"<html>Sorry</html>", "broken picture", 1),
-        "tiny": (encoded(picture(0, (20, 20))), "too small", 1),
+        "tiny": (encoded(image(0, (20, 20))), "too small", 1),
         "cut": (lambda r: r.answer(JPEG, sent=100), "connection failed", 3),
         "huge": (bytes(60_000), "too large", 1),
         "endless": (lambda r: r.answer(bytes(60_000), headers={"Content-Length": None}, sent=60_000), "too large", 1),
@@ -175,7 +175,7 @@ def test_a_collapse_in_yield_stops_the_job_until_it_is_over(web, tmp_path):
     put(tmp_path, {"list.tsv": web.listing(numbered(200))})
     command = ("shard", tmp_path / "list.tsv", tmp_path / "out", "--allow_private", "--size", 64)
     for _ in range(2):
-        assert "30 of 200 links gave a picture, under 20% (rejected: 170 HTTP 503)" in refusal(*command)
+        assert "30 of 200 links gave an image, under 20% (rejected: 170 HTTP 503)" in refusal(*command)
         assert not (tmp_path / "out/manifest.json").exists()
     web.pages, web.asked = {}, []
     assert len(stored(fetch(tmp_path, web.listing(numbered(200))))) == 200

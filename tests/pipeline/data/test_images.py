@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from tests.making import encoded, picture
+from tests.making import encoded, image
 from tiger_gan.pipeline.data.images import decode, for_shard, square
 from tiger_gan.pipeline.data.sources.rows import Rejected, Row
 
@@ -50,7 +50,7 @@ def test_colours_are_true_and_transparency_is_white(data, colour):
 def test_exif_rotation_is_applied_once():
     exif = Image.Exif()
     exif[0x0112] = 6
-    upright = picture(1, (600, 400))
+    upright = image(1, (600, 400))
     result = stored(encoded(upright.rotate(90, expand=True), "JPEG", exif=exif))
     assert difference(result, upright.resize((96, 64))) < 3
     assert not result.getexif()
@@ -73,17 +73,17 @@ def test_the_fast_resize_is_pillows_bicubic(size, monkeypatch):
 
 
 def test_a_panorama_is_cropped_about_its_centre_and_never_padded():
-    wide = picture(2, (640, 64))
+    wide = image(2, (640, 64))
     assert difference(stored(encoded(wide)), wide.crop((272, 0, 368, 64))) < 2
 
 
-def test_a_reference_picture_meets_no_lossy_encoding():
+def test_a_reference_image_meets_no_lossy_encoding():
     noise = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
     assert np.array_equal(square(row(encoded(Image.fromarray(noise))), 64), noise[:, 16:80])
 
 
-def test_a_box_is_cut_at_the_pictures_edge():
-    assert decode(row(encoded(picture(0)), box=(-10, 20, 50, 200))).size == (50, 52)
+def test_a_box_is_cut_at_the_images_edge():
+    assert decode(row(encoded(image(0)), box=(-10, 20, 50, 200))).size == (50, 52)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -92,13 +92,13 @@ def test_a_box_is_cut_at_the_pictures_edge():
     [
         (b"<html>Not found</html>", "broken picture"),
         (b"", "broken picture"),
-        (encoded(picture(0, (400, 400)), "JPEG")[:3000], "broken picture"),
-        (encoded(picture(0, (63, 400))), "too small"),
+        (encoded(image(0, (400, 400)), "JPEG")[:3000], "broken picture"),
+        (encoded(image(0, (63, 400))), "too small"),
         (encoded(Image.new("1", (10_001, 10_000))), "too large"),
         (None, "missing picture"),
     ],
     ids=["html", "empty", "cut", "small", "large", "missing"],
 )
-def test_unusable_pictures_are_rejected_with_the_reason(data, reason):
+def test_unusable_images_are_rejected_with_the_reason(data, reason):
     with pytest.raises(Rejected, match=reason):
         stored(data)

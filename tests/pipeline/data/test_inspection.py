@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.making import ROOT, encoded, picture, put, refusal, shard, tiger
+from tests.making import ROOT, encoded, image, put, refusal, shard, tiger
 
 
 def test_the_report_has_counts_reasons_lengths_and_a_sheet_that_overwrites_nothing(tmp_path, capsys, monkeypatch):
     red = encoded(Image.new("RGB", (80, 80), (200, 0, 0)))
-    files = {"a.png": red, "a.txt": "red\n" + "word " * 99, "b.png": encoded(picture(1)), "b.txt": "one two\nx y z"}
+    files = {"a.png": red, "a.txt": "red\n" + "word " * 99, "b.png": encoded(image(1)), "b.txt": "one two\nx y z"}
     out = shard(put(tmp_path / "in", {**files, "c.png": red}), tmp_path / "out")
     monkeypatch.chdir(put(tmp_path, {"contact-sheet.png": "mine"}))
     tiger("inspect", out)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.making import encoded, parquet_of, picture, put
+from tests.making import encoded, image, parquet_of, put
 from tiger_gan import TigerError
 from tiger_gan.pipeline.data.sources import open_source, parquet
 
@@ -95,9 +95,9 @@ def test_the_captions_column_can_be_named(tmp_path):
     assert rows(tmp_path, f"url,text,Long One\n{B},red,blue\n", caption_column="long_one") == [(B, ("blue",))]
 
 
-def test_parquet_with_pictures_comes_in_parts_and_by_split(tmp_path, monkeypatch):
+def test_parquet_with_images_comes_in_parts_and_by_split(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "PART_ROWS", 4)
-    files = [encoded(picture(n)) for n in range(9)]
+    files = [encoded(image(n)) for n in range(9)]
     images = [{"bytes": data, "path": f"{n}.png"} for n, data in enumerate(files)] + [None]
     train = parquet_of({"image": images, "text": [[f"a {n}", "b"] for n in range(10)]}, row_group_size=2)
     test = parquet_of({"jpg": files[:1], "caption": ["held out"]})
@@ -105,6 +105,6 @@ def test_parquet_with_pictures_comes_in_parts_and_by_split(tmp_path, monkeypatch
     source = open_source(str(put(tmp_path, {"README.md": "", "preview.png": files[0]})))
     assert (source.layout, source.split, [part.count() for part in source.parts]) == ("parquet", "train", [4, 4, 2])
     expected = [(data, (f"a {n}", "b")) for n, data in enumerate([*files, None])]
-    assert [(row.picture, row.captions) for row in source.rows()] == expected
+    assert [(row.image, row.captions) for row in source.rows()] == expected
     assert len({row.source for row in source.rows()}) == 10
     assert [row.captions for row in open_source(str(tmp_path), held_out=True).rows()] == [("held out",)]

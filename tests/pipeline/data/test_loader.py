@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.forking import exit_codes, fork
-from tests.making import contents, encoded, picture, put, sample_tar, shard, wait_until
+from tests.making import contents, encoded, image, put, sample_tar, shard, wait_until
 from tests.web import cutting_proxy
 from tiger_gan import TigerError
 from tiger_gan.pipeline import storage
@@ -50,7 +50,7 @@ def test_an_index_too_large_to_hold_gives_the_same_samples(tmp_path, monkeypatch
     tars = {"a.tar": sample_tar(range(3)), "b.tar": sample_tar(range(3, 12))}
     root, numbers = str(shard(put(tmp_path / "in", tars), tmp_path / "out")), [11, 0, 2, 3, 4, 7, 2]
     held = Shards(root).read(numbers)
-    assert [held[number].captions[0] for number in numbers] == [f"picture {number}" for number in numbers]
+    assert [held[number].captions[0] for number in numbers] == [f"image {number}" for number in numbers]
     monkeypatch.setattr("tiger_gan.pipeline.data.shards.INDEX_HELD", 0)
     assert Shards(root).read(numbers) == held
 
@@ -71,20 +71,20 @@ def test_uneven_shards_give_each_sample_once_an_epoch(tmp_path):
     tars = {"a.tar": sample_tar([0]), "b.tar": sample_tar(range(1, 8)), "c.tar": sample_tar(range(8, 112))}
     root = shard(put(tmp_path / "in", tars), tmp_path / "out")
     seen = [key(tokens) for batch in steps(root, 7, 7, world_size=4) for tokens in batch.tokens]
-    assert sorted(seen) == sorted(key(tokenize([f"picture {n}"])[0]) for n in range(112))
+    assert sorted(seen) == sorted(key(tokenize([f"image {n}"])[0]) for n in range(112))
 
 
-def test_each_picture_comes_with_one_of_its_own_captions_cropped_and_flipped_at_random(shards):
+def test_each_image_comes_with_one_of_its_own_captions_cropped_and_flipped_at_random(shards):
     texts = {
         key(tokenize([f"{words} {n}"])[0]): (n, words)
         for n in range(40)
-        for words in ("picture", "the picture with number")
+        for words in ("image", "the image with number")
     }
     choices = []
     for batch in steps(shards, 0, 2):
-        for pixels, tokens in zip(batch.pictures.permute(0, 2, 3, 1).numpy(), batch.tokens, strict=True):
+        for pixels, tokens in zip(batch.images.permute(0, 2, 3, 1).numpy(), batch.tokens, strict=True):
             number, words = texts[key(tokens)]
-            whole = np.asarray(picture(number).resize((85, 64))).astype(int)
+            whole = np.asarray(image(number).resize((85, 64))).astype(int)
             errors = {
                 (x, way): abs(whole[:, x : x + 64][:, ::way] - pixels).mean() for x in range(22) for way in (1, -1)
             }
@@ -95,10 +95,10 @@ def test_each_picture_comes_with_one_of_its_own_captions_cropped_and_flipped_at_
     assert len(places) > 8
 
 
-def test_larger_shards_are_shrunk_to_the_model(pictures, shards, tmp_path):
-    large = shard(pictures, tmp_path / "large", "--size", 192)
+def test_larger_shards_are_shrunk_to_the_model(images, shards, tmp_path):
+    large = shard(images, tmp_path / "large", "--size", 192)
     (found,), (expected,) = steps(large, 0, 1), steps(shards, 0, 1)
-    assert (found.pictures.float() - expected.pictures).abs().mean() < 4
+    assert (found.images.float() - expected.images).abs().mean() < 4
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (96, 64), (64, 96), (150, 100), (100, 150), (128, 128)])
@@ -131,8 +131,8 @@ def _load_beside_a_wide_team(root):
         assert (torch.get_num_threads(), later.submit(torch.get_num_threads).result()) == (32, 32)
 
 
-def test_the_loader_opens_no_openmp_team_and_leaves_the_trainers_alone(pictures, tmp_path):
-    root = shard(pictures, tmp_path / "large", "--size", 288)
+def test_the_loader_opens_no_openmp_team_and_leaves_the_trainers_alone(images, tmp_path):
+    root = shard(images, tmp_path / "large", "--size", 288)
     assert exit_codes([fork(_load_beside_a_wide_team, str(root))]) == [0]
 
 
@@ -168,4 +168,4 @@ def test_s3_streams_that_end_early_are_read_again(shards, s3_server, bucket, mon
         (found,) = steps(bucket, 0, 1, settings=settings)
     monkeypatch.undo()
     assert cuts == []
-    assert torch.equal(found.pictures, next(steps(shards, 0, 1)).pictures)
+    assert torch.equal(found.images, next(steps(shards, 0, 1)).images)

@@ -3,19 +3,19 @@ import json
 import pytest
 import webdataset
 
-from tests.making import contents, encoded, parquet_of, picture, put, reasons, shard, stored, tar_of
+from tests.making import contents, encoded, image, parquet_of, put, reasons, shard, stored, tar_of
 from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.data import placeholders
 from tiger_gan.pipeline.data.sources import lists
 
-SORRY = encoded(picture(999), "JPEG")
+SORRY = encoded(image(999), "JPEG")
 
 
 def mirror(numbers, dead):
     files = {}
     for n in numbers:
-        files[f"{n}.jpg"] = SORRY if n in dead else encoded(picture(n), "JPEG")
-        files[f"{n}.json"] = json.dumps({"caption": f"picture {n}", "url": f"http://a.invalid/{n}"})
+        files[f"{n}.jpg"] = SORRY if n in dead else encoded(image(n), "JPEG")
+        files[f"{n}.json"] = json.dumps({"caption": f"image {n}", "url": f"http://a.invalid/{n}"})
     return tar_of(files)
 
 
@@ -32,7 +32,7 @@ def test_a_placeholder_is_found_across_shards_and_leaves_the_tars(web, tmp_path,
 
 
 def test_a_row_for_each_caption_is_no_placeholder(tmp_path):
-    table = {"image": [encoded(picture(n // 10)) for n in range(30)], "text": [f"caption {n}" for n in range(30)]}
+    table = {"image": [encoded(image(n // 10)) for n in range(30)], "text": [f"caption {n}" for n in range(30)]}
     assert reasons(shard(put(tmp_path / "in", {"a.parquet": parquet_of(table)}), tmp_path / "out")) == {}
 
 

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from tests.making import encoded, manifest, parquet_of, picture, put, refusal, shard, stored, tar_of
+from tests.making import encoded, image, manifest, parquet_of, put, refusal, shard, stored, tar_of
 
-FILES = {f"00{n}.jpg": encoded(picture(n), "JPEG") for n in range(3)}
+FILES = {f"00{n}.jpg": encoded(image(n), "JPEG") for n in range(3)}
 FILES |= {f"00{n}.json": json.dumps({"caption": f"old {n}", "url": f"http://a.invalid/{n}"}) for n in range(3)}
 TAR = tar_of(dict(sorted(FILES.items())))
 URLS, NEW = [f"http://a.invalid/{n}" for n in (2, 0, 2, 9)], ["new 2", "new 0", "also 2", "unused"]
@@ -34,7 +34,7 @@ def test_a_side_table_replaces_the_captions_that_it_has(tmp_path, table, flags):
     assert "another source" in refusal("shard", tmp_path / "in", out, "--size", 64)
 
 
-def test_it_captions_pictures_that_have_none_and_lists(tmp_path, web):
+def test_it_captions_images_that_have_none_and_lists(tmp_path, web):
     out = recaptioned(tmp_path, {"a/1.jpg": FILES["001.jpg"]}, "file_name,text\na\\1.jpg,new\n")
     assert stored(out) == [("a/1.jpg", ["new"])]
     table = f"url,text\n{web.url}/1.jpg,new\n"

@@ -13,9 +13,9 @@ from tests.making import (
     SHORT,
     contents,
     encoded,
+    image,
+    image_folder,
     manifest,
-    picture,
-    picture_folder,
     put,
     reasons,
     refusal,
@@ -39,14 +39,14 @@ def test_stock_webdataset_and_our_index_read_the_same_samples(shards):
     for number, sample in enumerate(stock):
         assert sample["jpg"] == ours[number].jpg
         assert json.loads(sample["json"]) == {"captions": ours[number].captions, "source": ours[number].source}
-        assert sample["txt"].decode() == f"picture {ours[number].source.removeprefix('train/').removesuffix('.png')}"
+        assert sample["txt"].decode() == f"image {ours[number].source.removeprefix('train/').removesuffix('.png')}"
     (entry,), data = manifest(shards)["shards"], (shards / "000000.tar").read_bytes()
     assert (entry["size"], entry["sha256"]) == (len(data), hashlib.sha256(data).hexdigest())
 
 
 def test_every_row_is_a_sample_or_has_a_reason(tmp_path, capsys):
-    source = picture_folder(tmp_path / "in [1]", 6)
-    put(source, {"0.png": b"<html>", "1.png": encoded(picture(1, (20, 20))), "extra.png": encoded(picture(9))})
+    source = image_folder(tmp_path / "in [1]", 6)
+    put(source, {"0.png": b"<html>", "1.png": encoded(image(1, (20, 20))), "extra.png": encoded(image(9))})
     (source / "2.png").unlink()
     tiger("shard", source, tmp_path / "out*", "--dry_run")
     assert json.loads(capsys.readouterr().out) == {"layout": "folder", "split": None, "rows": 7, "shards": 1}
@@ -82,14 +82,14 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
 
 
 def test_a_source_without_captions_says_so_and_can_be_mended(tmp_path):
-    source = put(tmp_path / "in", {"0.tar": tar_of({"a.png": encoded(picture(0))})})
+    source = put(tmp_path / "in", {"0.tar": tar_of({"a.png": encoded(image(0))})})
     assert "no captions" in refusal("shard", source, tmp_path / "out")
     assert manifest(shard(put(source, TARS), tmp_path / "out"))["samples"] == 9
 
 
 def test_one_process_and_ray_write_the_same_bytes(tmp_path, monkeypatch):
-    on_ray, crew = shard(put(tmp_path / "in", TARS), tmp_path / "ray"), cluster.Crew
-    monkeypatch.setattr(cluster, "Crew", lambda jobs, **options: crew(jobs, small=True))
+    on_ray, pool = shard(put(tmp_path / "in", TARS), tmp_path / "ray"), cluster.TaskPool
+    monkeypatch.setattr(cluster, "Crew", lambda jobs, **options: pool(jobs, small=True))
     assert contents(shard(tmp_path / "in", tmp_path / "alone")) == contents(on_ray)
 
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.making import coco_folder, encoded, picture, picture_folder, put, sample_tar, tar_of
+from tests.making import coco_folder, encoded, image, image_folder, put, sample_tar, tar_of
 from tiger_gan import TigerError
 from tiger_gan.pipeline.data.sources import open_source
 
-PNG = encoded(picture(0))
+PNG = encoded(image(0))
 TWO = {"a.png": PNG, "sub/b.png": PNG}
 CAPTIONS = {"a.png": ('a "red" café, small',), "sub/b.png": ("blue; big",)}
 
@@ -27,7 +27,7 @@ def captions(root, **options):
     [
         {"metadata.csv": 'file_name,text\na.png,"a ""red"" café, small"\nsub/b.png,blue; big\n'},
         {
-            "Metadata.CSV": "\ufeffMy pictures\r\n\r\nCaption;File Name;;\r\n"
+            "Metadata.CSV": "\ufeffMy images\r\n\r\nCaption;File Name;;\r\n"
             '"a ""red"" café, small";A.PNG;;\r\n;;;\r\n"blue; big";sub\\b.png;;'
         },
         {"metadata.csv": 'file_name, text\ra.png, "a ""red"" café, small"\r./sub/b.png, blue; big\r'},
@@ -81,38 +81,38 @@ def test_ambiguous_captions_get_the_cause(tmp_path, files, cause):
         captions(put(tmp_path, {**TWO, **files}))
 
 
-def test_a_caption_file_cannot_name_a_picture_outside_its_folder(tmp_path):
+def test_a_caption_file_cannot_name_an_image_outside_its_folder(tmp_path):
     put(tmp_path, {"secret.png": PNG, "in/a.png": PNG, "in/metadata.csv": "file_name,text\n../secret.png,x\na.png,y"})
-    assert {row.source: row.picture is None for row in open_source(str(tmp_path / "in")).rows()} == {
+    assert {row.source: row.image is None for row in open_source(str(tmp_path / "in")).rows()} == {
         "../secret.png": True,
         "a.png": False,
     }
 
 
-def test_splits_are_never_mixed_unasked(pictures):
-    assert {name.split("/")[0] for name in captions(pictures)} == {"train"}
-    assert {name.split("/")[0] for name in captions(pictures, held_out=True)} == {"test"}
-    assert len(captions(pictures, split="TEST")) == 10
-    assert len(captions(pictures, split="all")) == 50
+def test_splits_are_never_mixed_unasked(images):
+    assert {name.split("/")[0] for name in captions(images)} == {"train"}
+    assert {name.split("/")[0] for name in captions(images, held_out=True)} == {"test"}
+    assert len(captions(images, split="TEST")) == 10
+    assert len(captions(images, split="all")) == 50
     with pytest.raises(TigerError, match="has the splits test, train"):
-        captions(pictures, split="val")
+        captions(images, split="val")
 
 
 def test_a_class_named_train_is_not_taken_for_the_split(tmp_path):
-    picture_folder(tmp_path / "train", 1), picture_folder(tmp_path / "bus", 1)
+    image_folder(tmp_path / "train", 1), image_folder(tmp_path / "bus", 1)
     with pytest.raises(TigerError, match="or `all`"):
         captions(tmp_path)
 
 
 def test_folders_come_mixed_and_through_links(tmp_path):
-    picture_folder(tmp_path / "in/cats", 20), picture_folder(tmp_path / "dogs", 20)
+    image_folder(tmp_path / "in/cats", 20), image_folder(tmp_path / "dogs", 20)
     os.symlink(tmp_path / "dogs", tmp_path / "in/dogs"), os.symlink(tmp_path / "in", tmp_path / "in/cats/loop")
     classes = [name.split("/")[0] for name in captions(tmp_path / "in")]
     assert sorted(classes) == ["cats"] * 20 + ["dogs"] * 20
     assert len(set(classes[:10])) == 2
 
 
-def test_coco_takes_the_split_that_has_pictures(tmp_path):
+def test_coco_takes_the_split_that_has_images(tmp_path):
     put(coco_folder(tmp_path, "val2014", [1, 2]), {"annotations/captions_train2014.json": "{}"})
     assert open_source(str(tmp_path)).layout == "coco"
     assert captions(tmp_path)["val2014/2.jpg"] == ("caption 0 of 2", "caption 1 of 2")
@@ -144,12 +144,12 @@ def test_a_cub_pickle_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_tars_give_a_row_for_every_picture_and_caption(tmp_path):
+def test_tars_give_a_row_for_every_image_and_caption(tmp_path):
     files = {"./a.1.JPG": PNG, "./a.1.txt": "two\nlines", "b.json": json.dumps({"caption": "b"}), "b.webp": PNG}
     put(tmp_path, {"x-train-0.tar.gz": gzip.compress(tar_of({**files, "c.png": PNG, "d.txt": "d"}))})
     put(tmp_path, {"x-validation-0.tar": sample_tar([1]), "preview.png": PNG})
     assert list(captions(tmp_path).values()) == [("two\nlines",), ("b",), (), ("d",)]
-    assert list(captions(tmp_path / "x-validation-0.tar").values()) == [("picture 1",)]
+    assert list(captions(tmp_path / "x-validation-0.tar").values()) == [("image 1",)]
 
 
 def test_a_tar_cut_anywhere_is_an_error(tmp_path):

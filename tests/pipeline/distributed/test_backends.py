@@ -98,7 +98,7 @@ def test_hybrid_sharding_over_two_nodes_equals_one_process(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
-def test_compiled_networks_work_under_the_back_end(backend, tmp_path):
+def test_compiled_networks_work_under_the_backend(backend, tmp_path):
     found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], "--train.compile=true"), torch.float32, 2)[0]
     assert_same(found, alone(torch.float32, steps=2), 1e-3)
 
@@ -111,7 +111,7 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(backend, tmp_path):
     assert_all_near(first[2][0], alone(torch.float32, steps=3, poisoned=2)[2][0], 1e-3)
 
 
-def test_a_run_passes_through_every_back_end_and_world_size(shards, tmp_path):
+def test_a_run_passes_through_every_backend_and_world_size(shards, tmp_path):
     command = ("train", *SHORT, "--train.group_size", 4, "--data", shards, "--train.micro_batch", 4, "--run")
     legs = [("ddp", 2), ("zero3", 4), ("fsdp", 2), ("zero1", 1), ("zero2", 2), ("fsdp", 1), ("zero3", 2), ("ddp", 1)]
     for leg, (backend, size) in enumerate(legs, start=1):

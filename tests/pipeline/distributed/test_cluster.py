@@ -29,7 +29,7 @@ def listening(process):
     return set()
 
 
-def test_a_private_ray_keeps_to_loopback_and_out_of_the_home(pictures, tmp_path):
+def test_a_private_ray_keeps_to_loopback_and_out_of_the_home(images, tmp_path):
     for program in ("strace", "unshare", "ip"):
         need(program)
     (home := tmp_path / "home").mkdir()
@@ -40,7 +40,7 @@ def test_a_private_ray_keeps_to_loopback_and_out_of_the_home(pictures, tmp_path)
     # In a network namespace of its own, so that a call that should not be made reaches nothing.
     alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     trace = [*alone, "strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", tmp_path / "trace"]
-    job = ["pretrain", *SHORT, "--source", pictures, "--eval_source", pictures, "--run", tmp_path / "run"]
+    job = ["pretrain", *SHORT, "--source", images, "--eval_source", images, "--run", tmp_path / "run"]
     bound = set()
     with started([*trace, BIN / "tiger", *job, "--parallel.workers", 2], tmp_path / "log", env=environment) as process:
         wait_until(lambda: bound.update(listening(process)) or process.poll() is not None, seconds=400, every=0.5)

@@ -11,7 +11,7 @@ from cleanfid.inception_torchscript import InceptionV3W
 from PIL import Image
 
 from tests.inception import write_clean, write_galip
-from tests.making import SHORT, encoded, evaluate, picture, put, refusal
+from tests.making import SHORT, encoded, evaluate, image, put, refusal
 from tiger_gan import Tiger, TigerError
 from tiger_gan.pipeline.evaluate import inception
 
@@ -23,25 +23,25 @@ def weights(tmp_path_factory):
 
 @pytest.fixture
 def real(tmp_path):
-    files = {f"{n}.png": encoded(picture(n, (64, 64))) for n in range(6)}
-    return put(tmp_path / "real", files | {f"{n}.txt": f"picture {n}" for n in range(6)})
+    files = {f"{n}.png": encoded(image(n, (64, 64))) for n in range(6)}
+    return put(tmp_path / "real", files | {f"{n}.txt": f"image {n}" for n in range(6)})
 
 
 @pytest.fixture
 def drawn(tmp_path, monkeypatch):
-    """The folder into which every picture that is drawn is also saved."""
+    """The folder into which every image that is drawn is also saved."""
     (folder := tmp_path / "drawn").mkdir()
 
-    def draw(*arguments, real=Tiger.draw):
-        for pixels in (pictures := real(*arguments)).numpy():
+    def generate_batch(*arguments, real=Tiger.generate_batch):
+        for pixels in (images := real(*arguments)).numpy():
             Image.fromarray(pixels).save(folder / f"{len(list(folder.iterdir()))}.png")
-        return pictures
+        return images
 
-    monkeypatch.setattr(Tiger, "draw", draw)
+    monkeypatch.setattr(Tiger, "generate_batch", generate_batch)
     return folder
 
 
-def test_fid_and_kid_are_clean_fids_own_on_the_saved_pictures(trained, weights, real, drawn):
+def test_fid_and_kid_are_clean_fids_own_on_the_saved_images(trained, weights, real, drawn):
     flags = (
         "--data",
         real,
@@ -100,12 +100,12 @@ def test_weights_are_fetched_once_and_only_whole_ones_are_kept(weights, web, tmp
     assert (first, web.asked) == (second, ["/net.pt"])
 
 
-def test_a_network_that_cannot_be_had_is_an_error_before_training(shards, pictures, tmp_path):
+def test_a_network_that_cannot_be_had_is_an_error_before_training(shards, images, tmp_path):
     file = io.BytesIO()
     torch.save({}, file)
     flags = ("--eval.metrics", "fid", "--eval.inception", put(tmp_path, {"other.pt": file.getvalue()}) / "other.pt")
     message = refusal(
-        "pretrain", *SHORT, "--source", shards, "--eval_source", pictures, "--run", tmp_path / "run", *flags
+        "pretrain", *SHORT, "--source", shards, "--eval_source", images, "--run", tmp_path / "run", *flags
     )
     assert "is not the Inception network" in message
     assert not (tmp_path / "run/checkpoints").exists()

@@ -86,11 +86,11 @@ def test_inception_score_counts_confident_classes():
 
 
 def test_clip_score_is_the_mean_cosine_of_the_pairs():
-    pictures, sentences = torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.tensor([[5.0, 0.0], [0.0, -2.0]])
-    assert metrics.mean_cosine(pictures, sentences) == pytest.approx(-0.2)
+    images, sentences = torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.tensor([[5.0, 0.0], [0.0, -2.0]])
+    assert metrics.mean_cosine(images, sentences) == pytest.approx(-0.2)
 
 
-def test_retrieval_is_among_100_captions_of_other_pictures():
+def test_retrieval_is_among_100_captions_of_other_images():
     captions = Captions.choose([[f"{n} {k}" for k in range(5)] + ["A bird"] for n in range(500)], Eval())
     distractors, texts = captions.distractors(0), np.array(captions.texts)
     assert all(len({*texts[row], texts[own]}) == 100 for own, row in enumerate(distractors))
@@ -103,7 +103,7 @@ def test_retrieval_is_among_100_captions_of_other_pictures():
         Captions.choose([[str(n)] for n in range(99)], Eval()).distractors(0)
 
 
-def test_the_galip_protocol_takes_one_caption_of_each_picture_in_each_pass():
+def test_the_galip_protocol_takes_one_caption_of_each_image_in_each_pass():
     captions = Captions.choose([[f"{n} {k}" for k in range(5)] for n in range(40)], Eval(protocol="galip", passes=3))
     assert sorted(int(text.split()[0]) for text in captions.texts) == sorted([*range(40)] * 3)
     assert len(set(captions.texts)) > 80
@@ -111,6 +111,6 @@ def test_the_galip_protocol_takes_one_caption_of_each_picture_in_each_pass():
 
 @pytest.mark.parametrize("size", [64, 256, 512])
 def test_the_resize_is_clean_fids(size):
-    picture = RNG.integers(0, 2, (size, size, 3), np.uint8) * 255
-    found = resize(torch.from_numpy(picture).permute(2, 0, 1)[None], 299)[0].permute(1, 2, 0).numpy()
-    assert abs(found - make_resizer("PIL", False, "bicubic", (299, 299))(picture)).max() < 0.02
+    image = RNG.integers(0, 2, (size, size, 3), np.uint8) * 255
+    found = resize(torch.from_numpy(image).permute(2, 0, 1)[None], 299)[0].permute(1, 2, 0).numpy()
+    assert abs(found - make_resizer("PIL", False, "bicubic", (299, 299))(image)).max() < 0.02

@@ -22,8 +22,8 @@ def tf32_allowed():
     matmul.fp32_precision = before
 
 
-def test_a_cpu_scores_in_fp32_under_the_protocol_that_released_runs_stored(trained, pictures):
-    protocol = evaluate(trained, "--data", pictures, "--samples", 4, "--eval.precision", "fp16")["protocol"]
+def test_a_cpu_scores_in_fp32_under_the_protocol_that_released_runs_stored(trained, images):
+    protocol = evaluate(trained, "--data", images, "--samples", 4, "--eval.precision", "fp16")["protocol"]
     assert set(protocol) == {
         *("name", "samples", "captions_sha256", "reference", "picture_size", "resize", "networks", "seed"),
         *("truncation", "weights", "checkpoint", "step"),
@@ -32,10 +32,10 @@ def test_a_cpu_scores_in_fp32_under_the_protocol_that_released_runs_stored(train
     assert precision_on(torch.device("cuda"), Eval()) == "fp16"
 
 
-def test_a_fast_precision_is_used_recorded_and_cached_apart(trained, pictures, tmp_path, as_on_a_gpu):
+def test_a_fast_precision_is_used_recorded_and_cached_apart(trained, images, tmp_path, as_on_a_gpu):
     def score(precision, cache):
         flags = ("--samples", 8, "--eval.precision", precision, "--eval.cache", tmp_path / cache)
-        return evaluate(trained, "--data", pictures, *flags)
+        return evaluate(trained, "--data", images, *flags)
 
     exact, fast = score("fp32", "shared"), score("auto", "shared")
     assert [network["precision"] for network in fast["protocol"]["networks"].values()] == ["fp16"] * 2
@@ -43,13 +43,13 @@ def test_a_fast_precision_is_used_recorded_and_cached_apart(trained, pictures, t
     assert fast == score("fp16", "own")
 
 
-def test_features_that_overflow_are_an_error_and_are_not_cached(trained, pictures, tmp_path, as_on_a_gpu, monkeypatch):
+def test_features_that_overflow_are_an_error_and_are_not_cached(trained, images, tmp_path, as_on_a_gpu, monkeypatch):
     def large(name, real=extractors.load_network):
         (network := real(name)).patch_embed.proj.weight.mul_(1e5)
         return network
 
     monkeypatch.setattr(extractors, "load_network", large)
-    flags = ("--data", pictures, "--samples", 4, "--metrics", "fd_dinov2", "--eval.cache", tmp_path)
+    flags = ("--data", images, "--samples", 4, "--metrics", "fd_dinov2", "--eval.cache", tmp_path)
     for _ in range(2):
         assert "not finite. Set --eval.precision fp32" in refusal("eval", trained, *flags)
     assert evaluate(trained, *flags, "--eval.precision", "fp32")["scores"]["fd_dinov2"] > 0
@@ -89,7 +89,7 @@ def test_fp32_is_never_tf32_and_a_trainers_flags_stay(traced, tf32_allowed):
     assert seen.allowed == [False, False, True, True]
 
 
-def test_formulas_are_computed_without_tf32(trained, pictures, tf32_allowed, monkeypatch):
+def test_formulas_are_computed_without_tf32(trained, images, tf32_allowed, monkeypatch):
     matmul = torch.backends.cuda.matmul
     monkeypatch.setattr(formulas, "recall", lambda _: matmul.fp32_precision == "ieee")
-    assert evaluate(trained, "--data", pictures, "--samples", 4, "--metrics", "recall")["scores"] == {"recall": 1}
+    assert evaluate(trained, "--data", images, "--samples", 4, "--metrics", "recall")["scores"] == {"recall": 1}

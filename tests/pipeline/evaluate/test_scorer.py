@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter, ImageOps
 
-from tests.making import encoded, evaluate, picture, picture_folder, put, refusal, tiger, wait_until
+from tests.making import encoded, evaluate, image, image_folder, put, refusal, tiger, wait_until
 from tiger_gan import Tiger
 from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.sources import open_source
@@ -21,26 +21,26 @@ from tiger_gan.pipeline.runs.run import find_checkpoint
 ALL = ("--metrics", "fd_dinov2,precision,recall,diversity,clip_score")
 
 
-def test_scores_carry_their_protocol_and_ignore_the_batch_size(trained, pictures, monkeypatch):
-    result = evaluate(trained, "--data", pictures, "--samples", 25, *ALL)
+def test_scores_carry_their_protocol_and_ignore_the_batch_size(trained, images, monkeypatch):
+    result = evaluate(trained, "--data", images, "--samples", 25, *ALL)
     protocol = result["protocol"]
     assert [protocol[key] for key in ("samples", "step", "weights", "truncation", "seed")] == [25, 6, "ema", None, 0]
     assert (protocol["reference"]["split"], protocol["reference"]["pictures"]) == ("test", 10)
     monkeypatch.setitem(worker.BATCH, "cpu", 7)
     monkeypatch.setattr(scorer, "CHUNK", 9)
-    again = evaluate(trained, "--data", pictures, "--samples", 25, *ALL)
+    again = evaluate(trained, "--data", images, "--samples", 25, *ALL)
     assert again["protocol"] == protocol
     assert again["scores"] == pytest.approx(result["scores"], rel=1e-3)
     for key, value in (("weights", "raw"), ("truncation", 0.5), ("seed", 1)):
-        other = evaluate(trained, "--data", pictures, "--samples", 25, f"--eval.{key}", value)
+        other = evaluate(trained, "--data", images, "--samples", 25, f"--eval.{key}", value)
         assert other["protocol"][key] == value
         assert other["scores"]["fd_dinov2"] != again["scores"]["fd_dinov2"]
 
 
-def test_a_pool_gives_one_workers_result_though_one_of_it_dies(trained, pictures, tmp_path, monkeypatch):
+def test_a_pool_gives_one_workers_result_though_one_of_it_dies(trained, images, tmp_path, monkeypatch):
     monkeypatch.setattr(scorer, "CHUNK", 16)
     config = load_config("tiny", ["--eval.samples=200", "--eval.workers=2", f"--eval.metrics={ALL[1]}"])
-    source, checkpoint = open_source(str(pictures), "test"), find_checkpoint(trained)
+    source, checkpoint = open_source(str(images), "test"), find_checkpoint(trained)
     expected = scorer.Scorer(config, source, Pool(config), str(tmp_path / "a")).score(checkpoint)
     with working(config) as pool:
         judge = scorer.Scorer(config, source, pool, str(tmp_path / "b"))
@@ -52,21 +52,21 @@ def test_a_pool_gives_one_workers_result_though_one_of_it_dies(trained, pictures
     assert (found["protocol"], found["scores"]) == (expected["protocol"], pytest.approx(expected["scores"], rel=1e-3))
 
 
-def test_a_generator_that_draws_the_reference_scores_zero_and_the_references_cosine(
-    trained, pictures, monkeypatch, tmp_path
+def test_a_generator_that_generates_the_reference_scores_zero_and_the_references_cosine(
+    trained, images, monkeypatch, tmp_path
 ):
     def real(prompts):
         return torch.tensor(
-            np.stack([ImageOps.fit(picture(int(p.split()[-1])), (64, 64), Image.LANCZOS) for p in prompts])
+            np.stack([ImageOps.fit(image(int(p.split()[-1])), (64, 64), Image.LANCZOS) for p in prompts])
         )
 
-    monkeypatch.setattr(Tiger, "draw", lambda self, prompts, *_: real(prompts))
+    monkeypatch.setattr(Tiger, "generate_batch", lambda self, prompts, *_: real(prompts))
     config = load_config("tiny", ["--eval.samples=null", f"--eval.metrics={ALL[1]}"])
-    judge = scorer.Scorer(config, open_source(str(pictures), "test"), Pool(config), str(tmp_path))
+    judge = scorer.Scorer(config, open_source(str(images), "test"), Pool(config), str(tmp_path))
     scores = judge.score(find_checkpoint(trained))["scores"]
     assert len(set(judge.captions.texts)) == 20
     assert (scores["precision"], scores["recall"], scores["diversity"]) == pytest.approx((1, 1, 0), abs=1e-9)
-    # Each picture is drawn twice, which changes the covariance by its n - 1 alone.
+    # Each image is drawn twice, which changes the covariance by its n - 1 alone.
     spread = float(judge.reference.features["dino"].var(0).sum())
     assert scores["fd_dinov2"] == pytest.approx((1 - (18 / 19) ** 0.5) ** 2 * spread, rel=1e-2)
     clip = load_network("toy-clip.random")
@@ -77,18 +77,16 @@ def test_a_generator_that_draws_the_reference_scores_zero_and_the_references_cos
     assert scores["clip_score"] == pytest.approx(float(torch.cosine_similarity(embedded, sentences).mean()), abs=1e-4)
 
 
-def test_noise_that_matters_gives_diversity_and_no_picture_is_kept(trained, pictures, monkeypatch):
+def test_noise_that_matters_gives_diversity_and_no_image_is_kept(trained, images, monkeypatch):
     alive, most = weakref.WeakSet(), []
 
-    def draw(*arguments, real=Tiger.draw):
+    def generate_batch(*arguments, real=Tiger.generate_batch):
         alive.add(batch := real(*arguments))
         most.append(len(alive))
         return batch
 
-    monkeypatch.setattr(Tiger, "draw", draw)
-    assert (
-        evaluate(trained, "--data", pictures, "--samples", 128, "--metrics", "diversity")["scores"]["diversity"] > 1e-6
-    )
+    monkeypatch.setattr(Tiger, "generate_batch", generate_batch)
+    assert evaluate(trained, "--data", images, "--samples", 128, "--metrics", "diversity")["scores"]["diversity"] > 1e-6
     assert (len(most), max(most)) == (8 + 2, 2)
 
 
@@ -96,7 +94,7 @@ def test_the_reference_is_embedded_once_and_found_again_by_its_content(trained, 
     monkeypatch.setenv("TIGER_CACHE", str(tmp_path / "cache"))
     decoded, files = (
         [],
-        {f"{n}.bmp": encoded(picture(n), "BMP") for n in range(4)} | {f"{n}.txt": "a" for n in range(4)},
+        {f"{n}.bmp": encoded(image(n), "BMP") for n in range(4)} | {f"{n}.txt": "a" for n in range(4)},
     )
     monkeypatch.setattr(reading, "square", lambda *a, real=reading.square: decoded.append(1) or real(*a))
     first = evaluate(trained, "--data", put(tmp_path / "a", files))
@@ -104,14 +102,14 @@ def test_the_reference_is_embedded_once_and_found_again_by_its_content(trained, 
     for file in (tmp_path / "cache/features").iterdir():
         file.write_bytes(file.read_bytes()[:-3])
     assert (evaluate(trained, "--data", tmp_path / "a"), len(decoded)) == (first, 8)
-    changed = evaluate(trained, "--data", put(tmp_path / "a", {"0.bmp": encoded(picture(9), "BMP")}))
+    changed = evaluate(trained, "--data", put(tmp_path / "a", {"0.bmp": encoded(image(9), "BMP")}))
     assert changed["protocol"]["reference"]["sha256"] != first["protocol"]["reference"]["sha256"]
     assert changed["scores"]["fd_dinov2"] != first["scores"]["fd_dinov2"]
     assert evaluate(trained, "--data", tmp_path / "copy", "--eval.dino.size", 32)["scores"] != first["scores"]
 
 
-def test_unreadable_reference_pictures_are_counted(trained, tmp_path):
-    source = put(picture_folder(tmp_path, 3), {"0.png": "broken"})
+def test_unreadable_reference_images_are_counted(trained, tmp_path):
+    source = put(image_folder(tmp_path, 3), {"0.png": "broken"})
     reference = evaluate(trained, "--data", source)["protocol"]["reference"]
     assert (reference["pictures"], reference["rejected"]) == (2, 1)
     assert "2 or more" in refusal("eval", trained, "--data", put(source, {"1.png": "broken"}))
@@ -124,35 +122,37 @@ def test_unreadable_reference_pictures_are_counted(trained, tmp_path):
 def test_a_prompt_file_replaces_the_captions(trained, tmp_path, monkeypatch, files):
     asked = []
     monkeypatch.setattr(
-        Tiger, "draw", lambda s, prompts, *a, real=Tiger.draw: asked.extend(prompts) or real(s, prompts, *a)
+        Tiger,
+        "generate_batch",
+        lambda s, prompts, *a, real=Tiger.generate_batch: asked.extend(prompts) or real(s, prompts, *a),
     )
-    real = put(tmp_path / "real", {f"{n}.png": encoded(picture(n)) for n in range(3)})
+    real = put(tmp_path / "real", {f"{n}.png": encoded(image(n)) for n in range(3)})
     evaluate(trained, "--data", real, "--prompts", put(tmp_path, files) / next(iter(files)), "--eval.samples", "null")
     assert sorted(asked) == ["a, b", "c"]
 
 
-def test_another_models_pictures_are_scored_with_their_prompts(pictures, tmp_path):
+def test_another_models_images_are_scored_with_their_prompts(images, tmp_path):
     def scores(name, change, *flags):
-        folder = put(tmp_path / name, {f"{n - 39}.png": encoded(change(picture(n))) for n in range(40, 50)})
-        return evaluate(folder, "--config", "tiny", "--data", pictures, *flags)["scores"]
+        folder = put(tmp_path / name, {f"{n - 39}.png": encoded(change(image(n))) for n in range(40, 50)})
+        return evaluate(folder, "--config", "tiny", "--data", images, *flags)["scores"]
 
     distances = [scores(f"{r}", lambda p, r=r: p.filter(ImageFilter.GaussianBlur(r))) for r in (0, 4, 16)]
     assert list(distances[0]) == ["fd_dinov2"]
     assert distances[0]["fd_dinov2"] < 1e-6 < distances[1]["fd_dinov2"] < distances[2]["fd_dinov2"]
-    prompts = put(tmp_path, {"prompts": "".join(f"picture {n}\n" for n in range(40, 50))}) / "prompts"
-    captioned = evaluate(pictures / "test", "--config", "tiny", "--data", pictures)
+    prompts = put(tmp_path, {"prompts": "".join(f"image {n}\n" for n in range(40, 50))}) / "prompts"
+    captioned = evaluate(images / "test", "--config", "tiny", "--data", images)
     assert scores("0", lambda p: p, "--prompts", prompts) == pytest.approx(captioned["scores"], abs=1e-5)
     (tmp_path / "0/3.png").unlink()
-    command = ("eval", tmp_path / "0", "--config", "tiny", "--data", pictures)
+    command = ("eval", tmp_path / "0", "--config", "tiny", "--data", images)
     assert "named by their prompts' numbers" in refusal(*command, "--prompts", prompts)
     assert "needs each image's prompt" in refusal(*command, "--metrics", "clip_score")
 
 
-def test_r_precision_refuses_the_clip_that_trained(trained, pictures, tmp_path):
+def test_r_precision_refuses_the_clip_that_trained(trained, images, tmp_path):
     prompts = put(tmp_path, {"p": "".join(f"{n}\n" for n in range(100))}) / "p"
     flags = (
         "--data",
-        pictures,
+        images,
         "--metrics",
         "r_precision",
         "--prompts",
@@ -166,10 +166,10 @@ def test_r_precision_refuses_the_clip_that_trained(trained, pictures, tmp_path):
     assert evaluate(trained, *flags, "--eval.retrieval.name", "deep-toy-clip.random")["scores"]["r_precision"] < 0.1
 
 
-def test_watching_scores_each_checkpoint_once_and_keeps_protocols_apart(trained, pictures, tmp_path, capsys):
+def test_watching_scores_each_checkpoint_once_and_keeps_protocols_apart(trained, images, tmp_path, capsys):
     run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("mlflow"))
     for samples in (4, 4, 6):
-        tiger("eval", run, "--data", pictures, "--watch", "--samples", samples)
+        tiger("eval", run, "--data", images, "--watch", "--samples", samples)
     printed = [json.loads(line)["protocol"] for line in capsys.readouterr().out.splitlines()]
     assert [(p["samples"], p["step"]) for p in printed] == [(samples, step) for samples in (4, 6) for step in (6, 3, 0)]
     assert sorted(path.parent.name for path in run.glob("scores/*/00000003.json")) == ["1", "2"]

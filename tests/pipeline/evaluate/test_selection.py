@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from tests.making import ROOT, evaluate, picture, put, refusal, run_process, tiger
+from tests.making import ROOT, evaluate, image, put, refusal, run_process, tiger
 from tiger_gan import Tiger
 from tiger_gan.pipeline.config.metrics import METRICS
 from tiger_gan.pipeline.config.recipes import load_config
@@ -26,16 +26,18 @@ def own(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
-def test_the_example_metric_is_scored_ranked_and_recorded(trained, pictures, own, monkeypatch):
+def test_the_example_metric_is_scored_ranked_and_recorded(trained, images, own, monkeypatch):
     def edges(images):
         grey = np.stack(images).mean(3)
         return np.abs(np.diff(grey, axis=1)).mean() + np.abs(np.diff(grey, axis=2)).mean()
 
     made = []
-    monkeypatch.setattr(Tiger, "draw", lambda *a, real=Tiger.draw: made.append(real(*a)) or made[-1])
-    flags = ("--data", pictures, "--samples", 4, "--metrics", "mine:sharpness")
+    monkeypatch.setattr(
+        Tiger, "generate_batch", lambda *a, real=Tiger.generate_batch: made.append(real(*a)) or made[-1]
+    )
+    flags = ("--data", images, "--samples", 4, "--metrics", "mine:sharpness")
     result = evaluate(trained, *flags)
-    real = [ImageOps.fit(picture(n), (64, 64), Image.LANCZOS) for n in range(40, 50)]
+    real = [ImageOps.fit(image(n), (64, 64), Image.LANCZOS) for n in range(40, 50)]
     assert result["scores"] == {"mine:sharpness": pytest.approx(edges(made[0].numpy()) / edges(real), rel=1e-4)}
     series = Series(1, {step: result | {"scores": {"mine:sharpness": v}} for step, v in enumerate((1, 3, 2))})
     assert (series.metric, series.best) == ("mine:sharpness", 1)
@@ -48,22 +50,22 @@ def test_the_example_metric_is_scored_ranked_and_recorded(trained, pictures, own
     assert edited["scores"] == pytest.approx(result["scores"], rel=1e-4)  # so no cached features of the old code
 
 
-def test_a_stored_models_config_imports_nothing(trained, pictures, own, capsys):
+def test_a_stored_models_config_imports_nothing(trained, images, own, capsys):
     run = shutil.copytree(trained, own / "run", ignore=shutil.ignore_patterns("mlflow"))
     record = json.loads((marker := run / "checkpoints/00000006/checkpoint.json").read_text())
     record["config"]["eval"] |= {"metrics": ["clip_score", "mine:sharpness"], "samples": 4}
     marker.write_text(json.dumps(record))
     (run / "config.yaml").write_text(json.dumps(record["config"]))
-    assert list(evaluate(run, "--data", pictures)["scores"]) == ["clip_score"]
+    assert list(evaluate(run, "--data", images)["scores"]) == ["clip_score"]
     assert "Leaving out mine:sharpness" in capsys.readouterr().err
     put(
         run, {"run.json": (run / "run.json").read_text().replace("FINISHED", "RUNNING")}
     )  # so that MLflow is left alone
-    tiger("eval", run, "--data", pictures, "--watch")
+    tiger("eval", run, "--data", images, "--watch")
     Tiger.load(run)
     assert tuning_config(str(run), []).eval.metrics == ("clip_score",)
     assert "mine" not in sys.modules
-    assert list(evaluate(run, "--data", pictures, "--metrics", "mine:sharpness")["scores"]) == ["mine:sharpness"]
+    assert list(evaluate(run, "--data", images, "--metrics", "mine:sharpness")["scores"]) == ["mine:sharpness"]
 
 
 def test_checking_a_config_imports_neither_torch_nor_the_metric(own):
@@ -85,9 +87,9 @@ def test_checking_a_config_imports_neither_torch_nor_the_metric(own):
         ("mine:sharpness", ("inputs.real.mean()", "0"), "Correct its formula"),
     ],
 )
-def test_a_mistake_in_a_metric_is_named(trained, pictures, own, name, change, cause):
+def test_a_mistake_in_a_metric_is_named(trained, images, own, name, change, cause):
     put(own, {"mine.py": EXAMPLE.replace(*change)})
-    assert cause in refusal("eval", trained, "--data", pictures, "--samples", 4, "--metrics", name)
+    assert cause in refusal("eval", trained, "--data", images, "--samples", 4, "--metrics", name)
 
 
 def test_every_built_in_metric_has_a_formula_and_a_rank_of_its_own():

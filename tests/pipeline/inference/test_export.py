@@ -25,7 +25,7 @@ def exported(trained, tmp_path_factory):
     return out
 
 
-def test_a_fresh_process_draws_the_runs_picture_from_a_hub_id_with_no_cluster_library(trained, exported, tmp_path):
+def test_a_fresh_process_generates_the_runs_image_from_a_hub_id_with_no_cluster_library(trained, exported, tmp_path):
     repository = put(tmp_path / "hub/models--someone--birds", {"refs/main": "0" * 40})
     shutil.copytree(exported, repository / "snapshots" / ("0" * 40))
     environment = {**os.environ, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
@@ -35,7 +35,7 @@ def test_a_fresh_process_draws_the_runs_picture_from_a_hub_id_with_no_cluster_li
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_onnxruntime_draws_the_runs_picture_as_the_card_says(trained, exported, count):
+def test_onnxruntime_generates_the_runs_image_as_the_card_says(trained, exported, count):
     model, card = Tiger.load(trained), (exported / "README.md").read_text()
     formula = card.partition("`numpy.random")[2].partition("`")[0]
     noise = [eval(f"numpy.random{formula}", {"numpy": np, "seed": seed}) for seed in range(count)]
@@ -44,7 +44,7 @@ def test_onnxruntime_draws_the_runs_picture_as_the_card_says(trained, exported, 
     assert abs(found.astype(int) - np.stack(model.generate("a red bird", count=count))).max() <= 1
 
 
-def test_the_best_checkpoint_goes_with_its_scores_and_without_private_paths(trained, pictures, tmp_path):
+def test_the_best_checkpoint_goes_with_its_scores_and_without_private_paths(trained, images, tmp_path):
     run, out = shutil.copytree(trained, tmp_path / "run"), tmp_path / "out"
     assert "has no scores" in refusal("export", run, out, "--best")
     protocol = {"samples": 77, "checkpoint": str(run)}
@@ -54,11 +54,10 @@ def test_the_best_checkpoint_goes_with_its_scores_and_without_private_paths(trai
     assert all(part in card for part in ("after 3 steps", "| fid | 12.5 |", '"samples": 77'))
     assert not any(str(tmp_path).encode() in data for data in contents(out).values())
     assert (
-        evaluate(out, "--data", pictures)["scores"]
-        == evaluate(run / "checkpoints/00000003", "--data", pictures)["scores"]
+        evaluate(out, "--data", images)["scores"] == evaluate(run / "checkpoints/00000003", "--data", images)["scores"]
     )
     assert "already holds something" in refusal("export", run, out)
-    assert "only the averaged" in refusal("eval", out, "--data", pictures, "--eval.weights", "raw")
+    assert "only the averaged" in refusal("eval", out, "--data", images, "--eval.weights", "raw")
 
 
 def test_a_mistyped_local_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):

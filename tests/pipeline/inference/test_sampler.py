@@ -25,7 +25,7 @@ def test_load_takes_the_newest_checkpoints_average(trained):
     assert not torch.equal(weights["stem.weight"], load_file(stored / "generator.safetensors")["stem.weight"])
 
 
-def test_a_picture_depends_on_its_prompt_and_seed_alone(trained):
+def test_an_image_depends_on_its_prompt_and_seed_alone(trained):
     model = Tiger.load(trained)
     many = model.generate(["a long caption about a blue train", "a red bird"], seed=3, count=6)
     (one,) = model.generate("a red bird", seed=5)
@@ -34,7 +34,7 @@ def test_a_picture_depends_on_its_prompt_and_seed_alone(trained):
     assert not near(one, many[7])
 
 
-def test_a_fresh_process_draws_the_same_picture(trained, tmp_path):
+def test_a_fresh_process_generates_the_same_image(trained, tmp_path):
     (path,) = run_process(
         BIN / "tiger", "generate", trained, "a red bird", "--out", tmp_path, "--seed", 4
     ).stdout.split()
@@ -79,18 +79,18 @@ def test_another_text_encoder_or_a_later_format_is_refused(checkpoint):
 def test_truncation_narrows_the_noise_and_is_recorded(trained, tmp_path):
     model, noises = Tiger.load(trained), []
     model.generator.register_forward_pre_hook(lambda _, inputs: noises.append(inputs[0]))
-    pictures = [model.generate("a bird", 0, 20, truncation) for truncation in (None, 0.5)]
+    images = [model.generate("a bird", 0, 20, truncation) for truncation in (None, 0.5)]
     plain, narrow = torch.cat(noises).split(20)
     assert plain.abs().max() > 2 and narrow.abs().max() <= 1
     assert torch.equal(narrow[plain.abs() <= 2], plain[plain.abs() <= 2] / 2)
     prompts = put(tmp_path, {"prompts.txt": "a bird\r\n"}) / "prompts.txt"
     tiger("generate", trained, "--out", tmp_path, "a train", "--prompts", prompts, "--truncation", 0.5)
     assert Image.open(tmp_path / "a-train_seed0.png").text["truncation"] == "0.5"
-    assert near(Image.open(tmp_path / "a-bird_seed0.png"), pictures[1][0])
+    assert near(Image.open(tmp_path / "a-bird_seed0.png"), images[1][0])
 
 
 @pytest.mark.parametrize(("prompts", "count"), [(["a bird", "a train"], 1), (["a bird"], 3)])
-def test_an_animation_passes_through_each_prompts_and_seeds_own_picture(trained, tmp_path, prompts, count):
+def test_an_animation_passes_through_each_prompts_and_seeds_own_image(trained, tmp_path, prompts, count):
     tiger("generate", trained, *prompts, "--count", count, "--out", tmp_path, "--interpolate", "--frames", 4)
     frames = Tiger.load(trained).interpolate([(prompt, seed) for prompt in prompts for seed in range(count)], 4)
     stops = Tiger.load(trained).generate(prompts, count=count)
@@ -102,15 +102,15 @@ def test_an_animation_passes_through_each_prompts_and_seeds_own_picture(trained,
     assert near(animation.convert("RGB"), stops[-1])
 
 
-def test_a_grid_has_every_picture(trained, tmp_path):
+def test_a_grid_has_every_image(trained, tmp_path):
     tiger("generate", trained, "a bird", "a train", "--count", 2, "--out", tmp_path, "--grid")
     last = Tiger.load(trained).generate("a train", 1)[0].resize((128, 128))
     assert near(Image.open(tmp_path / "grid.png").crop((408, 12, 536, 140)), last)
     assert "can hold 1,024" in refusal("generate", trained, "a", "--count", 2000, "--out", tmp_path, "--grid")
 
 
-def test_compiled_drawing_in_bf16_follows_the_plain_formula(quick_compile):
+def test_compiled_generating_in_bf16_follows_the_plain_formula(quick_compile):
     generator = randomised(build_generator(load_config("tiny"), 32, bf16=True))
     noise, sentence = torch.randn(2, 100), torch.randn(2, 32)
     expected = plain.generate(generator, noise, sentence)
-    assert_near(torch.compile(generator.for_drawing(), fullgraph=True)(noise, sentence), expected, 0.05)
+    assert_near(torch.compile(generator.for_inference(), fullgraph=True)(noise, sentence), expected, 0.05)

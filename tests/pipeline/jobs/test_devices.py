@@ -9,7 +9,7 @@ from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.distributed import cluster
 from tiger_gan.pipeline.distributed.launcher import join_world, launched_device
 from tiger_gan.pipeline.distributed.ranks import Ranks
-from tiger_gan.pipeline.jobs import training as job
+from tiger_gan.pipeline.jobs import training
 from tiger_gan.pipeline.jobs.devices import needs_gpu, why_no_gpu
 from tiger_gan.pipeline.runs.run import Run
 
@@ -41,8 +41,8 @@ def test_a_large_job_refuses_a_cpu(shards, tmp_path, monkeypatch, launched):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_large_job_or_sweep_refuses_a_ray_without_gpus_before_sharding(pictures, tmp_path):
-    sources, table = ("--source", pictures, "--eval_source", pictures), "base: tiny\nrows: {a: {}}"
+def test_a_large_job_or_sweep_refuses_a_ray_without_gpus_before_sharding(images, tmp_path):
+    sources, table = ("--source", images, "--eval_source", images), "base: tiny\nrows: {a: {}}"
     assert "no node of the Ray cluster has one" in refusal("pretrain", *LARGE, *sources, "--run", tmp_path / "run")
     sweep = ("sweep", put(tmp_path, {"t": table}) / "t", *sources, "--out", tmp_path / "run")
     assert "sized for GPUs" in refusal(*sweep, "--train.steps", 10**7)
@@ -51,7 +51,7 @@ def test_a_large_job_or_sweep_refuses_a_ray_without_gpus_before_sharding(picture
 
 def test_a_ray_worker_whose_torch_has_no_gpu_refuses(tmp_path):
     with pytest.raises(TigerError, match="sized for GPUs"):
-        job._ray_worker(load_config("cc12m"), None, Run(str(tmp_path)), (), Ranks(torch.device("cpu")))
+        training._ray_worker(set(), load_config("cc12m"), None, Run(str(tmp_path)), (), Ranks(torch.device("cpu")))
 
 
 @pytest.mark.parametrize(

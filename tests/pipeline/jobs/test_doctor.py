@@ -11,7 +11,7 @@ import timm
 from safetensors.torch import save
 
 from tests.forking import exit_codes, fork, fork_launched
-from tests.making import SHORT, contents, encoded, picture, put, refusal, run_process, tar_of, tiger
+from tests.making import SHORT, contents, encoded, image, put, refusal, run_process, tar_of, tiger
 from tests.servers import free_ports
 from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.jobs import doctor, probes
@@ -63,7 +63,7 @@ def test_a_run_that_a_job_holds_fails(tmp_path, monkeypatch, line):
 
 def test_every_failure_is_listed_with_no_password(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    files = put(tmp_path, {"file": "", "0.tar": tar_of({"0.jpg": encoded(picture(0), "JPEG")})})
+    files = put(tmp_path, {"file": "", "0.tar": tar_of({"0.jpg": encoded(image(0), "JPEG")})})
     flags = ["--source", files / "0.tar", "--train.steps", 10**7, "--towers.dino.size", 70]
     flags += ["--tracking.uri", f"http://me:secret@127.0.0.1:{free_ports(1)[0]}"]
     assert "failed: devices, images, GPUs, weights, MLflow." in refusal("doctor", *SHORT, *flags)
@@ -74,9 +74,9 @@ def test_every_failure_is_listed_with_no_password(tmp_path, monkeypatch, capsys)
     assert "secret" not in report
 
 
-def test_too_few_held_out_captions_for_r_precision_fail(shards, pictures, line):
+def test_too_few_held_out_captions_for_r_precision_fail(shards, images, line):
     scoring = ("--eval.metrics", "r_precision", "--eval.retrieval.name", "deep-toy-clip.random")
-    refusal("doctor", *SHORT, "--data", shards, "--eval_source", pictures, *scoring)
+    refusal("doctor", *SHORT, "--data", shards, "--eval_source", images, *scoring)
     assert line("scoring").startswith("FAIL")
     assert "Score more samples" in line("scoring")
 
@@ -155,8 +155,8 @@ def test_under_a_launcher_all_ranks_end_alike(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_on_ray_each_node_is_checked_and_the_all_reduce_is_timed(pictures, tmp_path, line):
-    sources = ("--source", pictures, "--eval_source", pictures)
+def test_on_ray_each_node_is_checked_and_the_all_reduce_is_timed(images, tmp_path, line):
+    sources = ("--source", images, "--eval_source", images)
     tiger("doctor", *SHORT, *sources, "--run", tmp_path / "run", "--parallel.workers", 2)
     assert line("devices").endswith("2 CPU worker(s), on Ray")
     assert re.match(r"ok .* GB/s among 2 ranks", line("all-reduce"))

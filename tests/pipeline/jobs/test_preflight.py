@@ -13,20 +13,20 @@ def missing(folder):
     return (f"--text.weights={folder}/none.pth", f"--text.vocabulary={folder}/none.pickle", "--train.clip_weight=0")
 
 
-def test_missing_weights_are_found_before_sharding(trained, pictures, tmp_path):
-    assert "none.pth" in refusal("finetune", trained, pictures, "--run", tmp_path / "run", *missing(tmp_path))
+def test_missing_weights_are_found_before_sharding(trained, images, tmp_path):
+    assert "none.pth" in refusal("finetune", trained, images, "--run", tmp_path / "run", *missing(tmp_path))
     assert not list(tmp_path.iterdir())
 
 
-def test_a_ray_nodes_missing_weights_are_found_before_sharding(pictures, tmp_path):
-    flags = ("--source", pictures, "--eval_source", pictures, "--run", tmp_path / "run", *missing(tmp_path))
+def test_a_ray_nodes_missing_weights_are_found_before_sharding(images, tmp_path):
+    flags = ("--source", images, "--eval_source", images, "--run", tmp_path / "run", *missing(tmp_path))
     assert re.match(r"tiger: On \S+: .*none.pth", refusal("pretrain", *SHORT, *flags))
     assert not list(tmp_path.iterdir())
 
 
-def test_a_later_rows_missing_scoring_weights_stop_a_sweep_before_sharding(pictures, tmp_path):
+def test_a_later_rows_missing_scoring_weights_stop_a_sweep_before_sharding(images, tmp_path):
     table = f"base: tiny\nrows: {{a: {{}}, b: {{eval: {{metrics: [fid], inception: {tmp_path}/none.pt}}}}}}"
-    flags = ("--source", pictures, "--eval_source", pictures, "--out", tmp_path / "out")
+    flags = ("--source", images, "--eval_source", images, "--out", tmp_path / "out")
     message = refusal("sweep", put(tmp_path, {"t": table}) / "t", *flags)
     assert message.startswith("tiger: On ")
     assert "none.pt" in message
@@ -34,11 +34,11 @@ def test_a_later_rows_missing_scoring_weights_stop_a_sweep_before_sharding(pictu
 
 
 @pytest.mark.parametrize("sharded", [True, False], ids=["finished shards", "random towers"])
-def test_no_network_is_loaded_twice_for_nothing(shards, pictures, tmp_path, monkeypatch, sharded):
+def test_no_network_is_loaded_twice_for_nothing(shards, images, tmp_path, monkeypatch, sharded):
     loads = []
     monkeypatch.setattr(preflight, "_check_node", lambda *arguments: loads.append(arguments))
     config = load_config("demo" if sharded else "tiny")
-    inputs = preflight.Inputs(source=str(shards if sharded else pictures))
+    inputs = preflight.Inputs(source=str(shards if sharded else images))
     preflight.Preflight(config, Run(str(tmp_path)), inputs, on_ray=False).check()
     assert loads == []
 

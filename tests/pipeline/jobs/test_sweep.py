@@ -4,7 +4,7 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.making import put, refusal, tiger
-from tiger_gan.pipeline.jobs import training as job
+from tiger_gan.pipeline.jobs import training
 from tiger_gan.pipeline.runs.run import Run
 
 TABLE = """
@@ -16,12 +16,12 @@ rows:
 """
 
 
-def test_a_table_runs_as_nested_runs_goes_on_past_a_failure_and_resumes(pictures, tmp_path, capsys, monkeypatch):
+def test_a_table_runs_as_nested_runs_goes_on_past_a_failure_and_resumes(images, tmp_path, capsys, monkeypatch):
     table, out = put(tmp_path, {"t.yaml": TABLE}) / "t.yaml", tmp_path / "out"
     # Ray's own part is tested elsewhere, and takes half a minute for each row.
-    monkeypatch.setattr(job, "_train_on_ray", job._train_here)
+    monkeypatch.setattr(training, "_train_on_ray", training._train_here)
     monkeypatch.setattr("tiger_gan.pipeline.evaluate.pool.RayPool", local_pool())
-    command = ("sweep", table, "--source", pictures, "--eval_source", pictures, "--out", out, "--train.steps", 2)
+    command = ("sweep", table, "--source", images, "--eval_source", images, "--out", out, "--train.steps", 2)
     command += ("--eval.interim_samples", 4)
     assert "These rows failed: wrong." in refusal(*command)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[:5]]
@@ -38,7 +38,7 @@ def test_a_table_runs_as_nested_runs_goes_on_past_a_failure_and_resumes(pictures
 
     put(tmp_path, {"t.yaml": TABLE.replace("70", "32")})
     started = []
-    monkeypatch.setattr(job, "pretrain", lambda *a, real=job.pretrain: started.append(a[3]) or real(*a))
+    monkeypatch.setattr(training, "pretrain", lambda *a, real=training.pretrain: started.append(a[3]) or real(*a))
     tiger(*command)
     assert started == [f"{out}/wrong"]
     client = MlflowClient(f"sqlite:///{out}/mlflow/mlflow.db")
@@ -58,7 +58,7 @@ def local_pool():
     return type("Local", (Pool,), {"actors": ()})
 
 
-def test_the_search_adds_the_best_tower_of_each_round_until_none_helps(shards, pictures, tmp_path, capsys, monkeypatch):
+def test_the_search_adds_the_best_tower_of_each_round_until_none_helps(shards, images, tmp_path, capsys, monkeypatch):
     fids = {"clip": 9, "dino": 8, "net": 20, "dino+clip": 7, "dino+net": 6, "dino+net+clip": 6.5}
     weights = {}
 
@@ -68,7 +68,7 @@ def test_the_search_adds_the_best_tower_of_each_round_until_none_helps(shards, p
         result = {"time": 1, "scores": {"fid": fids[name]}, "protocol": {"step": 1}}
         put(tmp_path, {Run(folder).score_path(1, 1): json.dumps(result)})
 
-    monkeypatch.setattr(job, "pretrain", pretrain)
+    monkeypatch.setattr(training, "pretrain", pretrain)
     table = "base: tiny\nweights: [1, 0.1, 0.01]\ntowers: {clip: {}, dino: , net: {name: resnet18.random}}"
     tiger(
         "sweep",
@@ -76,7 +76,7 @@ def test_the_search_adds_the_best_tower_of_each_round_until_none_helps(shards, p
         "--source",
         shards,
         "--eval_source",
-        pictures,
+        images,
         "--out",
         tmp_path / "o",
     )
@@ -97,15 +97,15 @@ def test_the_search_adds_the_best_tower_of_each_round_until_none_helps(shards, p
         ("base: tiny\nrows: [a, b]", "should have `base` and `rows`"),
     ],
 )
-def test_any_rows_mistake_comes_before_the_first_row_runs(pictures, tmp_path, table, cause):
-    flags = ("--source", pictures, "--eval_source", pictures, "--out", tmp_path / "out")
+def test_any_rows_mistake_comes_before_the_first_row_runs(images, tmp_path, table, cause):
+    flags = ("--source", images, "--eval_source", images, "--out", tmp_path / "out")
     assert cause in refusal("sweep", put(tmp_path, {"t": table}) / "t", *flags)
     assert not (tmp_path / "out").exists()
 
 
-def test_other_captions_for_finished_shards_are_refused(shards, pictures, tmp_path):
+def test_other_captions_for_finished_shards_are_refused(shards, images, tmp_path):
     files = put(tmp_path, {"t": "base: tiny\nrows: {a: {}}", "captions.csv": "key,caption\n0,a bird"})
-    flags = ("--source", shards, "--captions", files / "captions.csv", "--eval_source", pictures)
+    flags = ("--source", shards, "--captions", files / "captions.csv", "--eval_source", images)
     assert "sharded already" in refusal("sweep", files / "t", *flags, "--out", tmp_path / "out")
     assert "sharded already" in refusal("pretrain", "--config", "tiny", *flags, "--run", tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -16,7 +16,7 @@ from tiger_gan.pipeline.config.schema import Text
 from tiger_gan.pipeline.networks.attngan import load_recurrent
 from tiger_gan.pipeline.networks.build import build_generator
 
-WORDS = ["<end>", "a", "red", "bird", "picture", *map(str, range(50))]
+WORDS = ["<end>", "a", "red", "bird", "image", *map(str, range(50))]
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_a_sentence_is_the_last_state_of_both_directions(encoder):
         assert_near(sentence, theirs["rnn"](theirs["encoder"](torch.tensor(numbers)))[1][0].flatten(), 1e-5)
 
 
-def test_a_run_on_it_resumes_and_draws_without_the_files(encoder, shards, tmp_path):
+def test_a_run_on_it_resumes_and_generates_without_the_files(encoder, shards, tmp_path):
     flags = (*SHORT, *DFGAN, "--text.weights", encoder[1], "--text.vocabulary", encoder[2], "--data", shards)
     tiger("train", *flags, "--run", tmp_path / "whole", "--train.steps", 2)
     tiger("train", *flags, "--run", tmp_path / "run", "--train.steps", 1)
@@ -70,7 +70,7 @@ def test_a_generator_of_dfgans_imports_and_exports(encoder, tmp_path):
     tiger("import", tmp_path / "state.pth", tmp_path / "imported", *flags)
     tiger("export", tmp_path / "imported", tmp_path / "out", "--onnx")
     model, noise = Tiger.load(tmp_path / "out"), torch.randn(3, 100)
-    tokens = model.tokens(["a red bird", "a", "picture 7 8 9"])
+    tokens = model.tokens(["a red bird", "a", "image 7 8 9"])
     expected = (plain.generate(generator, noise, model.text(tokens)).permute(0, 2, 3, 1).detach().numpy() + 1) * 127.5
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     for found in (

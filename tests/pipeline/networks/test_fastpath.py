@@ -11,7 +11,7 @@ from tiger_gan import Tiger
 from tiger_gan.models import kernels, objective
 from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.distributed.ranks import Ranks
-from tiger_gan.pipeline.inference import sampler as drawing
+from tiger_gan.pipeline.inference import sampler
 from tiger_gan.pipeline.networks import fastpath
 from tiger_gan.pipeline.networks.fastpath import FastPath, Mismatch, verified
 from tiger_gan.pipeline.networks.pretrained import load_frozen
@@ -94,17 +94,17 @@ def test_a_loss_term_whose_gradient_vanishes_is_found_in_bf16(term, monkeypatch)
 def test_generating_falls_back_too(trained, monkeypatch):
     expected, warnings = Tiger.load(trained).generate("a bird")[0], []
     monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *inputs: function(*inputs).flip(1))
-    monkeypatch.setattr(drawing.log, "warning", lambda _, text: warnings.append(text))
+    monkeypatch.setattr(sampler.log, "warning", lambda _, text: warnings.append(text))
     assert Tiger.load(trained, compile=True).generate("a bird")[0].tobytes() == expected.tobytes()
     assert "a generated image is off" in warnings[0]
 
 
 def test_padded_batches_on_a_fast_path_give_each_prompts_own_image(trained, monkeypatch):
     prompts = [f"a {'very ' * 3 * i}red bird" for i in range(11)]
-    expected = torch.stack([torch.tensor(image) for image in Tiger.load(trained).pixels(prompts, 3, 1)])
+    expected = torch.stack([torch.tensor(image) for image in Tiger.load(trained).arrays(prompts, 3, 1)])
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(Tiger, "batch_size", 6)
-    found = torch.stack([torch.tensor(image) for image in Tiger.load(trained, compile=True).pixels(prompts, 3, 1)])
+    found = torch.stack([torch.tensor(image) for image in Tiger.load(trained, compile=True).arrays(prompts, 3, 1)])
     assert (found.int() - expected).abs().max() <= 1
 
 

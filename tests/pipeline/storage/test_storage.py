@@ -97,8 +97,8 @@ def test_a_public_bucket_is_read_without_credentials_as_the_refusal_says(web, tm
     assert run_process(sys.executable, "-c", READ_PUBLIC, env=bare | {"FSSPEC_S3_ANON": "true"}).stdout == "4 [b'bc']\n"
 
 
-def test_the_whole_job_runs_on_s3_and_gives_the_local_result(bucket, pictures, shards, trained):
-    for name, data in contents(pictures).items():
+def test_the_whole_job_runs_on_s3_and_gives_the_local_result(bucket, images, shards, trained):
+    for name, data in contents(images).items():
         storage.write(f"{bucket}/in/{name}", data)
     sources = ("--source", f"{bucket}/in", "--eval_source", f"{bucket}/in")
     run_process(BIN / "tiger", "pretrain", *SHORT, *sources, "--run", f"{bucket}/run", "--train.steps", 3)

@@ -145,7 +145,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(trained, shards, tmp_path):
 def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server, bucket, shards, tmp_path):
     for name in storage.sizes(str(shards)):
         storage.write(f"{bucket}/shards/{name}", (shards / name).read_bytes())
-    (port,), run, chance = free_ports(1), Run(f"{bucket}/run"), random.Random(0)
+    (port,), run, rng = free_ports(1), Run(f"{bucket}/run"), random.Random(0)
     settings = ("train", "--config", "tiny", "--checkpoint.every", 2, "--train.crop", 0.85)
     command = (*settings, "--data", f"{bucket}/shards", "--run", run.root, "--tracking.uri", f"http://127.0.0.1:{port}")
     endless, log, torn = (*command, "--train.steps", 9999), tmp_path / "log", 0
@@ -174,7 +174,7 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
                 moves(process, 2)
                 wait_until(unfinished, every=0)
             else:
-                time.sleep(chance.uniform(0.5, 6))
+                time.sleep(rng.uniform(0.5, 6))
             assert process.is_alive(), log.read_text()[-3000:]
             process.kill()
             process.join()

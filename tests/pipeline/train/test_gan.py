@@ -78,7 +78,7 @@ def test_compiled_bf16_follows_fp32(quick_compile):
 
 
 def test_a_step_never_reads_a_value_back_from_the_device():
-    """That would stall a GPU, and a CUDA graph could not hold it. A picture's pass is held to the same."""
+    """That would stall a GPU, and a CUDA graph could not hold it. An image's pass is held to the same."""
     config, frozen, gan = make("--train.micro_batch=4")
     gan.step(batch := random_batch(config, 1), 1)
     tiger, seen = Tiger.from_weights(config, gan.state()["ema"], frozen.text, CPU), set()

@@ -64,4 +64,4 @@ def test_progress_shows_speed_and_time_left(shards, tmp_path, capsys):
     tiger("train", *SHORT, "--data", shards, "--run", tmp_path)
     shown = capsys.readouterr()
     assert shown.out == ""
-    assert all(part in shown.err for part in ("6/6", "<00:00", "pictures/s"))
+    assert all(part in shown.err for part in ("6/6", "<00:00", "images/s"))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.making import logged, picture_folder, refusal, tiger
+from tests.making import image_folder, logged, refusal, tiger
 from tiger_gan.pipeline.runs.run import find_checkpoint
 
 
@@ -15,7 +15,7 @@ def test_one_command_shards_a_folder_and_trains_on_from_a_model(trained, tmp_pat
     model, run, mine = (
         trained if start == "run" else tmp_path / "export",
         tmp_path / "tuned",
-        picture_folder(tmp_path / "mine", 9, 70),
+        image_folder(tmp_path / "mine", 9, 70),
     )
     tiger("finetune", model, mine, "--run", run, "--train.steps", 1)
     tiger("finetune", model, mine, "--run", run, "--train.steps", 2)
@@ -27,7 +27,7 @@ def test_one_command_shards_a_folder_and_trains_on_from_a_model(trained, tmp_pat
     assert not same(find_checkpoint(run).tensors("generator"), old["ema"])
 
 
-def test_a_model_of_another_shape_or_text_encoder_is_refused(trained, pictures, tmp_path):
-    command = ("finetune", trained, pictures, "--run", tmp_path)
+def test_a_model_of_another_shape_or_text_encoder_is_refused(trained, images, tmp_path):
+    command = ("finetune", trained, images, "--run", tmp_path)
     assert "model.width is 4 in" in refusal(*command, "--model.width", 8)
     assert "not those that the checkpoint was" in refusal(*command, "--towers.clip.name", "deep-toy-clip.random")
