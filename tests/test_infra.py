@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 from ruamel.yaml import YAML
 
 from tests.making import ROOT, tiger
+from tiger_gan.pipeline.jobs import training
 
 PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
 

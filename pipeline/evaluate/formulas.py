@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..rng import Purpose
+from ..rng import Purpose, make_rng
 from . import metrics
 from .metrics import Gaussian
 

@@ -18,7 +18,7 @@ from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.shards import Shards
 from tiger_gan.pipeline.runs.run import LogFollower, Run, find_checkpoint
-from tiger_gan.pipeline.train import loop, step
+from tiger_gan.pipeline.train import gan, loop
 
 LONG = ("--config", "tiny", "--train.steps", 100_000, "--checkpoint.every", 100_000)
 
@@ -56,12 +56,12 @@ def test_a_streak_stops_the_run_on_its_last_good_checkpoint(trained, shards, tmp
 
 
 def test_a_collapsed_generator_is_reported_and_a_healthy_one_is_not(trained, shards, tmp_path, monkeypatch, capsys):
-    def blank(*arguments, real=step.build_generator):
+    def blank(*arguments, real=gan.build_generator):
         generator = real(*arguments)
         generator.to_rgb.weight.data.zero_()
         return generator
 
-    monkeypatch.setattr(step, "build_generator", blank)
+    monkeypatch.setattr(gan, "build_generator", blank)
     tiger("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.steps", 1)
     assert "has collapsed: at step 1" in capsys.readouterr().err
     assert "has collapsed" in only_run(tmp_path)[1].data.tags["mlflow.note.content"]
