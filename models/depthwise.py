@@ -28,7 +28,7 @@ class Depthwise(nn.Conv2d):
 
 
 def _by_phases(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Pixels 3 apart meet only each other. So the map is 9 smaller ones under an undilated kernel, which is faster."""
+    """Computes the dilated convolution as an undilated one on 9 interleaved sub-maps, which is faster."""
     batch, channels, height, width = x.shape
     rows, columns = -(-height // 3), -(-width // 3)
     x = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 3 * columns - width, 0, 3 * rows - height))

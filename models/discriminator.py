@@ -68,7 +68,7 @@ class SingleAdapter(nn.Module):
 
 
 def _halved(grid: int) -> tuple[int, int]:
-    """The stride, and the grid that it leaves."""
+    """Returns a first convolution's stride, which halves a grid of 14 or more, and its output's grid."""
     return (2, (grid + 1) // 2) if grid >= 14 else (1, grid)
 
 
@@ -128,8 +128,10 @@ class SubDiscriminator(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """`forward` returns the whole loss, penalty included: a data-parallel wrapper must see one forward and one
-    backward, or ZeRO silently gets the gradient wrong."""
+    """The heads together. `forward` returns the whole loss, with the penalty.
+
+    A data-parallel wrapper must see one forward and one backward pass, or ZeRO silently gets the gradient wrong.
+    """
 
     def __init__(
         self, heads: Mapping[str, SubDiscriminator], bf16: bool = False, terms: Mapping[str, Term] | None = None

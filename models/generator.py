@@ -20,7 +20,7 @@ CPU_MAP_BYTES = 8 * 2**20
 
 
 def modulate(x: Tensor, values: Tensor, triton: bool = False) -> Tensor:
-    """Twice affine and leaky ReLU. `values` is (4, batch, width): a scale and a shift, and a second scale and shift."""
+    """Applies an affine and a leaky ReLU, twice. `values` is (4, batch, width): scale, shift, scale, shift."""
     # torch.compile fuses the formula into the pass before it, but takes thirteen passes for its gradients.
     if triton and (torch.is_grad_enabled() or not torch.compiler.is_compiling()):
         return kernels.modulation.modulate(x, values, SLOPE)
@@ -69,7 +69,7 @@ class DeepFusion(nn.Module):
         ]
 
     def forward(self, x: Tensor, condition: Tensor, pending_bias: Tensor | None = None) -> Tensor:
-        """Leaves its convolution's bias out. One that is `owed` to `x` goes into the shift, which saves a pass."""
+        """Leaves its own bias for the next module to add. `x`'s `pending_bias` goes into the shift, saving a pass."""
         weights = self.fixed if self.fixed and not torch.compiler.is_exporting() else self.arranged()
         kernel, weight, bias, last_weight, last_bias = weights
         hidden = F.relu(F.linear(condition, weight, bias)).unflatten(1, (4, -1)).transpose(0, 1)  # (4, batch, width)
@@ -119,7 +119,7 @@ class HFBlock(nn.Module):
 
 
 def _add_upsampled(large: Tensor, small: Tensor) -> Tensor:
-    """By broadcasting, whose gradient is a sum. Compiled, that of `interpolate` is scattered with atomics, in fp32."""
+    """Adds a nearest-upsampled map by broadcasting. Compiled, `interpolate`'s gradient would use fp32 atomics."""
     squares = large.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # (batch, rows, 2, columns, 2, C)
     squares = squares + small.permute(0, 2, 3, 1)[:, :, None, :, None]
     return squares.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
@@ -159,7 +159,7 @@ class Generator(nn.Module):
         return self.stem.weight.device
 
     def tensors(self) -> list[Tensor]:
-        """The weights, and their arranged forms."""
+        """Returns the weights, and the copies of them that `for_inference` made."""
         arranged = (module.fixed or () for module in self.modules() if isinstance(module, DeepFusion))
         return [*self.parameters(), *chain.from_iterable(arranged)]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class RecurrentText(nn.Module):
-    """Each direction is an LSTM of its own, so that padding needs no lengths on the host."""
+    """A bidirectional LSTM as two separate ones, so that padding needs no lengths on the host."""
 
     context = 18  # words
 

@@ -38,7 +38,7 @@ class TextTower(nn.Module):
 
 
 class Patches(nn.Module):
-    """A convolution whose stride is its size, as one matrix product: its gradient is several times faster so."""
+    """A patch embedding as one matrix product, whose gradient is several times faster than the convolution's."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ def resized(images: Tensor, size: int) -> Tensor:
 
 
 def prepared(images: Tensor, size: int, normalisation: Mapping[str, Any]) -> Tensor:
-    """Images of any size in [-1, 1], as a tower was trained to take them."""
+    """Resizes and normalises images in [-1, 1] as a tower was trained to take them."""
     channels = zip(resized(images, size).unbind(1), normalisation["mean"], normalisation["std"], strict=True)
     return torch.stack([((channel + 1) / 2 - mean) / std for channel, mean, std in channels], dim=1)
 

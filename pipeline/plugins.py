@@ -26,7 +26,7 @@ def allow(modules: Iterable[str]) -> None:
 
 
 def allowed() -> set[str]:
-    """To pass to `allow` in a worker."""
+    """Returns the modules that may be imported, which a worker passes to `allow`."""
     return _allowed | {module.strip() for module in os.environ.get("TIGER_PLUGINS", "").split(",")}
 
 

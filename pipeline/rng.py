@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Purpose(IntEnum):
-    """Changing a number here changes every run and every seed's image."""
+    """The RNG streams. Changing a number here changes every run and every seed's image."""
 
     EPOCH = 0
     WINDOW = 1

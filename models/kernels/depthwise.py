@@ -18,7 +18,7 @@ from .tiles import TILE, channels_last, like, rounds_for, tiling
 def _strips(
     tile: tl.tensor, count: tl.tensor, H: tl.constexpr, W: tl.constexpr, D: tl.constexpr, TILE_S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each one's first pixel, as its number in the batch, its row and its column. 4 D rows hold D strips."""
+    """Returns each strip's first pixel: its index in the batch, its row and its column. 4 D rows hold D strips."""
     strip = tile * TILE_S + tl.arange(0, TILE_S)
     per_column: tl.constexpr = (H + 4 * D - 1) // (4 * D) * D
     column, level = strip % W, strip // W % per_column
@@ -135,7 +135,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
 
 @torch.library.custom_op("tiger::depthwise_weight_gradient", mutates_args=())
 def weight_gradient(x: Tensor, gradient: Tensor, size: int, dilation: int) -> Tensor:
-    """(1 + size x size, channels): the bias's, and then each tap's, column by column."""
+    """Returns the gradients as (1 + size x size, channels): the bias's, and then each tap's, column by column."""
     _, channels, height, width = x.shape
     strips, (tile, across) = _count_strips(x, dilation), tiling(x, TILE // 2)  # or its sums would not fit in registers
     rounds = rounds_for(triton.cdiv(strips, tile[0]) * across)

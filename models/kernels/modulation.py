@@ -15,7 +15,7 @@ from .tiles import channels_last, like, rounds_for, tiling
 
 @triton.jit
 def _values(values: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tuple:
-    """This program's image's two scales and shifts, from (4, batch, C)."""
+    """Loads the two scales and shifts of this program's image, from (4, batch, C)."""
     own = ()  # type: tuple
     for i in tl.static_range(4):
         at = values + (i * tl.num_programs(2) + tl.program_id(2)) * C + channel
@@ -27,7 +27,7 @@ def _values(values: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tuple:
 def _places(
     tile: tl.tensor, channel: tl.tensor, PIXELS: tl.constexpr, C: tl.constexpr, TILE_P: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """And which of them are within this program's image."""
+    """Returns a tile's offsets in the map, and the mask of those that lie within this program's image."""
     pixel = tile * TILE_P + tl.arange(0, TILE_P)[:, None]
     return (tl.program_id(2).to(tl.int64) * PIXELS + pixel) * C + channel, (pixel < PIXELS) & (channel < C)
 
@@ -88,7 +88,7 @@ def gradient_kernel(
 
 
 def _plan(x: Tensor) -> tuple[tuple[int, int, int], tuple[int, ...]]:
-    """The grid, and the kernels' last five arguments."""
+    """Returns the launch grid, and the kernels' last five arguments."""
     batch, channels, height, width = x.shape
     tile, across = tiling(x)
     tiles = triton.cdiv(height * width, tile[0])
@@ -106,7 +106,7 @@ def modulate(x: Tensor, values: Tensor, slope: float) -> Tensor:
 
 @torch.library.custom_op("tiger::modulate_gradients", mutates_args=())
 def gradients(x: Tensor, values: Tensor, gradient: Tensor, slope: float) -> tuple[Tensor, Tensor]:
-    """By `x` and by `values`, each in its own type."""
+    """Returns the gradients by `x` and by `values`, each in its input's dtype."""
     (grid, sizes), by_x = _plan(x), like(x)
     sums = x.new_empty((grid[0], *values.shape), dtype=torch.float32)
     with torch.cuda.device_of(x):

@@ -18,11 +18,11 @@ def like(x: Tensor) -> Tensor:
 
 
 def tiling(x: Tensor, size: int = TILE) -> tuple[tuple[int, int], int]:
-    """A tile's places and channels, and how many tiles span the channels."""
+    """Returns a tile's shape, as pixels by channels, and how many tiles span the channels."""
     channels = min(64, triton.next_power_of_2(x.shape[1]))
     return (size // channels, channels), triton.cdiv(x.shape[1], channels)
 
 
 def rounds_for(tiles: int) -> int:
-    """How many of them one program adds up, before it sums across its threads, which is slow."""
+    """Returns how many tiles one program accumulates before it reduces across its threads, which is slow."""
     return min(MOST_ROUNDS, triton.cdiv(tiles, PROGRAMS))

@@ -51,7 +51,7 @@ def generate(generator: Any, noise: Tensor, sentence: Tensor) -> Tensor:
 
 
 def see(frozen: FrozenEncoders, images: Tensor, crops: Tensor | None) -> tuple[Features, Tensor]:
-    """Every tower, to its end."""
+    """Runs every tower to its end, and returns the tapped maps and CLIP's embedding."""
     images = images if crops is None else crop(images, crops)
     seen = {name: tower(images, pooled=True) for name, tower in frozen.towers.items()}
     return {name: maps for name, (maps, _) in seen.items()}, seen["clip"][1]
@@ -95,7 +95,7 @@ def discriminator_loss(discriminator: Any, real: Features, fake: Features, sente
 def step(
     generator: Any, discriminator: Any, adam_g: Any, adam_d: Any, frozen: FrozenEncoders, batch: Batch, train: Train
 ) -> tuple[Tensor, Tensor]:
-    """For TIGER's own kind of model: tower heads with the adapters A and B, and the cosine."""
+    """Takes one training step of TIGER's own model: heads with the adapters A and B, and the cosine."""
     sentence = encode(frozen.text, batch.tokens)
     neighbours = [i - 1 if i % train.group_size else i + train.group_size - 1 for i in range(len(sentence))]
     real_crops, fake_crops = (batch.real_crops, batch.fake_crops) if train.crop < 1 else (None, None)

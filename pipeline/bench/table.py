@@ -22,7 +22,7 @@ TIGER = (sys.executable, "-c", "from tiger_gan.pipeline.cli import main; main()"
 
 
 def fill_table(stages: Stages, recipe: Config, began: float) -> dict[str, Any]:
-    """First all compile and check themselves at once. Then each is timed alone, as a job that was requeued."""
+    """Times whole jobs. They first compile side by side, and then each is timed alone as if it were requeued."""
     shards = stages.sharded[0]
     (config := stages.folder / "config.yaml").write_text(dump_config(stages.config))
 

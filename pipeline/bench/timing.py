@@ -54,7 +54,7 @@ def with_random_networks(config: Config) -> Config:
 
 
 def write_photographs(folder: Path, count: int) -> None:
-    """640 x 480, with enough detail to be as large as photographs are."""
+    """Writes captioned 640 x 480 JPEGs, with enough detail to be as large as photographs are."""
     folder.mkdir()
     rng, files = np.random.default_rng(0), []
     for _ in range(20):
@@ -74,7 +74,7 @@ class Stages:
         self.on_gpu = self.device.type == "cuda"
 
     def seconds(self, work: Callable[[], object], times: int | None = None, warm_up: int | None = None) -> float:
-        """For one call, once it is warm."""
+        """Returns the seconds that one call of `work` takes after warm-up."""
 
         def total(times: int) -> float:
             began = time.perf_counter()
@@ -91,12 +91,12 @@ class Stages:
         return total(times) / times
 
     def times_as_fast(self, ours: Callable[[], object], slow: Callable[[], object], times: int | None = None) -> float:
-        """The median of some turns each, since a machine's speed drifts."""
+        """Returns the median speed-up over a few alternating turns, since a machine's speed drifts."""
         self.seconds(slow, 1, 0)
         return median(self.seconds(slow, times, 0) / self.seconds(ours, times, 0) for _ in range(TURNS))
 
     def largest_costs(self, work: Callable[[], object]) -> dict[str, float]:
-        """Milliseconds in one call: of a GPU's kernels, or a CPU's operators."""
+        """Profiles one call, and returns the milliseconds of its largest GPU kernels or CPU operators."""
         with torch.profiler.profile() as profile:
             self.seconds(work, 1, 0)
         costs = Counter[str]()
@@ -166,11 +166,11 @@ class Stages:
         return report
 
     def _snapshot(self, gan: Gan) -> None:
-        """What training waits for. The rest of a checkpoint is written meanwhile."""
+        """Does the part of a checkpoint that training waits for. The rest is written in the background."""
         grid_images(self.config, gan.state()["ema"], gan.text, self.device, [CAPTION] * GRID_PROMPTS)
 
     def generating(self, with_plain: bool, compile: bool = False) -> dict[str, Any]:
-        """From the prompt to the bytes on the host."""
+        """Times generation, from the prompt to the bytes on the host."""
         generator, text = build_generator(self.config, self.frozen.text.dim), self.frozen.text
         tiger = Tiger.from_weights(
             self.config, generator.state_dict(), copy.deepcopy(text), self.device, sampling_path(self.device, compile)

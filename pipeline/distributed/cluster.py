@@ -64,12 +64,12 @@ def _worker_environment() -> dict[str, str]:
 
 
 def cores() -> int:
-    """How many this process may run on."""
+    """Returns how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def private_environment() -> dict[str, str]:
-    """For a Ray that listens on loopback only, admits only its owner, and reports nothing."""
+    """Returns the variables for a Ray that listens on loopback only, needs a token, and sends no telemetry."""
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps it on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -84,7 +84,7 @@ def loopback_collectives() -> dict[str, str]:
 
 
 def private_home(folder: Path) -> str:
-    """Without this file in its home, Ray's head asks the cloud metadata addresses who hosts it."""
+    """Makes `folder` a home in which Ray's head does not ask the cloud metadata addresses who hosts it."""
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return str(folder)
 
@@ -116,7 +116,7 @@ class TaskPool:
         self.threads = max(1, min(MAX_THREADS, max(nodes), sum(nodes) // self.size))  # for each
 
     def each(self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Generator[T, None, None]:
-        """Results as they come. After a failure, the jobs that were handed out end first, so none is left writing."""
+        """Yields results as they come. After a failure it waits for the running jobs, so that none is left writing."""
         if not (ray := self.ray):
             yield from starmap(function, jobs)
             return

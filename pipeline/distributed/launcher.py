@@ -18,7 +18,7 @@ def launched_rank() -> int | None:
 
 
 def _count(*names: str) -> int:
-    """From whichever variable the launcher sets; 1 without a launcher."""
+    """Reads a count from whichever of these variables the launcher sets. It is 1 without a launcher."""
     given = [int(os.environ[name]) for name in names if name in os.environ]
     return given[0] if given and launched_rank() is not None else 1
 
@@ -62,7 +62,7 @@ def launched_device(config: Config) -> "torch.device":
 
 
 def join_world(config: Config) -> "Ranks":
-    """One process alone is a world of one."""
+    """Joins the launcher's process group. Without a launcher, this process is a world of one."""
     import torch
 
     from .ranks import Ranks, best_device

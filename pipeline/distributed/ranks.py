@@ -28,7 +28,7 @@ class Ranks:
     _side: Any = None  # a CPU group, so that agreeing never waits for a GPU
 
     def join(self, timeout: float, store: dist.Store | None = None) -> None:
-        """Meets the other ranks: through `store`, as Ray Train arranged, or where the launcher's variables say."""
+        """Starts the process groups, through `store` or else at the address in the launcher's variables."""
         on_gpu, limit = self.device.type == "cuda", timedelta(seconds=timeout + GRACE_SECONDS)
         if on_gpu:
             torch.cuda.set_device(self.device)
@@ -56,7 +56,7 @@ class Ranks:
         self.any(False)
 
     def any(self, wish: bool) -> bool:
-        """Waits for all the ranks, and says whether any of them has the wish."""
+        """Waits for all the ranks, and returns whether any of them passed True."""
         count = torch.tensor(int(wish))
         if self.size > 1:
             dist.all_reduce(count, group=self._side)
@@ -70,7 +70,7 @@ class Ranks:
 
     @contextmanager
     def one_per_node_first(self) -> Iterator[None]:
-        """For downloads, which the node's other ranks then find in its cache."""
+        """Runs the block on each node's first rank before its others, which then find its downloads in the cache."""
         if self.local_rank:
             self.barrier()
         yield

@@ -42,7 +42,7 @@ def load_metrics(names: Iterable[str]) -> Selection:
 
 def _own(name: str) -> Metric:
     if not isinstance(metric := load_object(name), Metric) or not metric.formula:
-        raise TigerError(f"{name} should be a `Metric` with a `formula`. docs/scores.md has an example.")
+        raise TigerError(f"{name} should be a `Metric` with a `formula`. docs/extending.md has an example.")
     return metric
 
 

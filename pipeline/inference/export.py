@@ -49,7 +49,7 @@ def export(checkpoint: Checkpoint, out: str, onnx: bool = False) -> None:
 
 
 def write_export(out: str, config: Config, parts: dict[str, bytes], facts: dict[str, Any], onnx: bool = False) -> None:
-    """Its marker is written last."""
+    """Writes an export's files into `out`. `config.json` comes last, and marks it as complete."""
     if storage.is_file(out := storage.resolve(out)) or storage.names(out):
         raise TigerError(f"{out} already holds something. Name a new or empty folder.")
     with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # so that a failure leaves nothing in `out`
@@ -65,7 +65,7 @@ def write_export(out: str, config: Config, parts: dict[str, bytes], facts: dict[
 
 
 def _public(config: Config) -> Config:
-    """Without the paths, servers and captions of where it was trained."""
+    """Returns the config without the paths, servers and captions of where it was trained."""
     private = {"inception", "statistics", "prompts", "cache", "workers", "gpus"}
     tree = config.model_dump(exclude={"parallel": True, "tracking": True, "eval": private, "train": {"start_from"}})
     return Config.model_validate({**tree, "text": config.text and {"weights": None, "vocabulary": None}})

@@ -11,7 +11,7 @@ from .export import write_export
 
 
 def import_dfgan(path: str, out: str, text_encoder: str, vocabulary: str) -> None:
-    """Its size and width are read off the weights."""
+    """Converts the checkpoint at `path`. The generator's size and width are read off its weights."""
     weights = generator_weights(read_weights(path, "model", "netG"))
     if not {"stem.weight", "to_rgb.weight"} <= weights.keys():
         raise TigerError(f"{path} holds no generator of DF-GAN's. Name a state_epoch_*.pth.")

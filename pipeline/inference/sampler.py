@@ -65,7 +65,7 @@ class Sampler(nn.Module):
 
 @torch.no_grad()
 def _check_sampler(sampler: Sampler, batch_size: int, path: FastPath) -> None:
-    """Over enough calls that the last is replayed from a CUDA graph, each with other prompts and noise."""
+    """Compares a fast path's images with plain torch's, after enough calls that a CUDA graph is replayed."""
     sampler = Sampler(randomised(copy.deepcopy(sampler.generator)).for_inference(), sampler.text)
     fast, plain, rng = sampler.on(path), sampler.on(FastPath()), torch.Generator().manual_seed(0)
     for call in range(1 + WARM_CALLS * path.graphs):
@@ -154,12 +154,12 @@ class Tiger:
         return [Image.fromarray(image) for batch in batches for image in batch.cpu().numpy()]
 
     def tokens(self, prompts: Sequence[str]) -> Tensor:
-        """At their full length, as the ONNX graph takes them."""
+        """Tokenizes prompts and pads them to the full context, as the ONNX graph takes them."""
         return padded(self.text.tokenize(prompts), self.text.context)
 
     @property
     def batch_size(self) -> int:
-        """One at a time, a CPU is as fast, and no image is rounded differently for its neighbours."""
+        """A CPU generates one image at a time, which is as fast and keeps rounding independent of the batch."""
         return GPU_BATCH if self.device.type == "cuda" else 1
 
     @torch.no_grad()
@@ -190,7 +190,7 @@ class Tiger:
         return self.truncation if truncation is None else truncation
 
     def _noise(self, rngs: Sequence[np.random.Generator], truncation: float | None) -> Tensor:
-        """Truncated as DF-GAN does it: values beyond 2 are drawn again, and all are scaled."""
+        """Samples noise. Truncation is DF-GAN's: values beyond 2 are sampled again, and all are then scaled."""
         noise = np.stack([source.standard_normal(self.generator.noise_dim) for source in rngs])
         if truncation is not None:
             if not 0 < truncation <= 2:
@@ -207,7 +207,7 @@ def sampling_path(device: torch.device, compile: bool = False) -> FastPath:
 
 
 def _on_host(batches: Iterator[Tensor]) -> Iterator[np.ndarray]:
-    """Each batch's images, which are waited for only once the next batch is queued, so that a GPU is never idle."""
+    """Yields each batch's images. It queues the next batch before it waits for one, so a GPU is never idle."""
 
     def copying(batch: Tensor) -> tuple[Tensor, Any]:
         images = batch.to("cpu", non_blocking=True)
@@ -226,7 +226,7 @@ def _image_rng(seed: int) -> np.random.Generator:
 
 
 def _arc(a: Tensor, b: Tensor, shares: Tensor) -> Tensor:
-    """A straight line would pass through vectors shorter than any that the generator has met."""
+    """Interpolates direction and length apart. A straight line would pass through unusually short vectors."""
     line = torch.lerp(a, b, shares)
     return line * (torch.lerp(a.norm(), b.norm(), shares) / line.norm(dim=1, keepdim=True).clamp(min=1e-12))
 

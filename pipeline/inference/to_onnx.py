@@ -9,7 +9,7 @@ from .sampler import Tiger
 
 
 def write_onnx(model: str, path: str) -> int:
-    """For any batch size. Returns the tokens that it takes for each prompt."""
+    """Writes a graph that takes any batch size, and returns its number of tokens for each prompt."""
     tiger = Tiger.load(model, "cpu")
     example = tiger.tokens(["a red bird", "a train"]), torch.zeros(2, tiger.generator.noise_dim)
     batch = torch.export.Dim("batch")

@@ -69,7 +69,7 @@ def _recurrent(words: list[str], weights: dict[str, Tensor]) -> RecurrentText:
 
 
 def packed(text: RecurrentText) -> dict[str, Tensor]:
-    """With its vocabulary. It is small and no hub has it, so checkpoints and exports carry it."""
+    """Returns the encoder's weights and vocabulary as tensors. No hub has them, so checkpoints carry them."""
     words = torch.tensor(list(json.dumps(text.words).encode()), dtype=torch.uint8)
     return {**{name: tensor.clone() for name, tensor in text.state_dict().items()}, "words": words}
 

@@ -60,7 +60,7 @@ def verified(
 
 
 def _verdict(path: FastPath, checks: Sequence[Callable[[FastPath], None]], subject: object, ranks: Ranks) -> str:
-    """What is wrong with the path, or nothing."""
+    """Returns what is wrong with the path, or an empty string."""
     facts = json.dumps([asdict(path), subject, _machine(ranks.device)])
     file = f"{storage.user_cache()}/verdicts/{hashlib.sha256(facts.encode()).hexdigest()[:32]}.txt"
     known = ranks.gather(storage.read_text(file) if storage.is_file(file) else None)
@@ -105,7 +105,10 @@ def _machine(device: torch.device) -> list[Any]:
 
 
 def compiled(function: Callable[..., Any], rank: int = 0) -> Callable[..., Any]:
-    """torch's own cache is in /tmp, which a requeued job does not see again. Ranks have their own, for NFS's sake."""
+    """Compiles a function, and keeps the result in the user's cache.
+
+    torch's own cache is in /tmp, which a requeued job does not see again. Each rank has its own folder, for NFS's sake.
+    """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
@@ -116,7 +119,7 @@ def compiled(function: Callable[..., Any], rank: int = 0) -> Callable[..., Any]:
 
 
 def randomised(module: nn.Module, seed: int = 0) -> Any:
-    """Gains and last layers start at zero, where they would hide whole branches from a comparison."""
+    """Randomises every parameter. Gains and last layers start at zero, and would hide branches from a comparison."""
     rng = torch.Generator().manual_seed(seed)
     for name, parameter in module.named_parameters():
         spread = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
@@ -132,7 +135,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def check_errors(errors: dict[str, tuple[float, float]]) -> None:
-    """`errors` holds each thing's error and its limit."""
+    """Raises `Mismatch` unless each named error is within its limit."""
     name, (error, limit) = max(errors.items(), key=lambda item: item[1][0] / item[1][1])
     log.debug("Nearest to its limit of %.2g is %s, at %.2g.", limit, name, error)
     if error > limit:

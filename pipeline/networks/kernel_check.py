@@ -35,7 +35,7 @@ def kernel_errors(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 
 def _eighths(shape: Sequence[int]) -> Tensor:
-    """Odd ones, from -15 to 15. No rounding then takes a value across leaky ReLU's kink, where its gradient jumps."""
+    """Returns random odd eighths, which no rounding takes across leaky ReLU's kink, where its gradient jumps."""
     return (2 * torch.randint(-8, 8, shape) + 1) / 8
 
 

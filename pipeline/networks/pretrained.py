@@ -48,7 +48,7 @@ Identity = dict[str, str]  # a network's name, and a digest of its weights
 
 @dataclass
 class FrozenEncoders:
-    """Everything frozen in a run."""
+    """A run's frozen networks: the text encoder and the vision towers, with their digests."""
 
     text: TextTower | RecurrentText
     towers: Towers
@@ -132,7 +132,7 @@ def load_network(name: str) -> Any:
 
 
 def _randomise(network: nn.Module) -> None:
-    """The same weights in every process and version: numpy never changes `RandomState`."""
+    """Sets random weights that are the same in every process and version: numpy never changes `RandomState`."""
     for name, parameter in network.named_parameters():
         values = np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, parameter.shape)
         if parameter.ndim > 1:
@@ -152,7 +152,7 @@ def text_tower(network: Any, name: str) -> TextTower:
 
 
 def vision_tower(network: Any, settings: Network, layers: Sequence[int] | None = None) -> VisionTower | LastMapTower:
-    """It taps the blocks in `layers`, or its last map if that is empty, or nothing."""
+    """Wraps a network as a tower that taps `layers`: its last map if that is empty, and nothing if it is None."""
     visual: Any = getattr(network, "visual", network)
     if not isinstance(visual, ClipTransformer | VisionTransformer):
         if layers:
@@ -180,7 +180,7 @@ def vision_tower(network: Any, settings: Network, layers: Sequence[int] | None =
 
 
 def identity(network: nn.Module, name: str) -> Identity:
-    """The digest is of the values alone, so that a library can rename or reorder its parameters."""
+    """Returns a network's name and digest. Only values count, so a library may rename or reorder its parameters."""
     digests = sorted(hashlib.sha256(p.contiguous().numpy().data).digest() for p in network.parameters())
     return {"name": name, "sha256": hashlib.sha256(b"".join(digests)).hexdigest()}
 

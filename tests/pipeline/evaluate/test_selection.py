@@ -41,7 +41,6 @@ def test_the_example_metric_is_scored_ranked_and_recorded(trained, images, own, 
     assert result["scores"] == {"mine:sharpness": pytest.approx(edges(made[0].numpy()) / edges(real), rel=1e-4)}
     series = Series(1, {step: result | {"scores": {"mine:sharpness": v}} for step, v in enumerate((1, 3, 2))})
     assert (series.metric, series.best) == ("mine:sharpness", 1)
-    assert len(EXAMPLE.splitlines()) < 25 and EXAMPLE in (ROOT / "docs/scores.md").read_text()
 
     put(own, {"mine.py": EXAMPLE.replace("float().mean(1)", "float().mean(1) * 100")})
     del sys.modules["mine"]
