@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from functools import partial
@@ -12,6 +13,7 @@ for name in (
     "MLFLOW_REGISTRY_URI",
 ):  # a test must never reach the user's own servers
     os.environ.pop(name, None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the package anew
 os.environ["TIGER_CACHE"] = (CACHE := tempfile.TemporaryDirectory(prefix="tiger-test-")).name
 torch.set_num_threads(1)  # tests run side by side, and threads that spin for a busy core are ten times slower
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -21,11 +23,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite("tests.checks", "tests.making")
-pytest_plugins = ["tests.servers"]
+pytest_plugins = ["tests.servers", "tests.shortcuts"]
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("long"))  # or one would be left running alone at the end
+    gc.freeze()  # what has been imported need not be searched at each collection
 
 
 @pytest.fixture(scope="session")

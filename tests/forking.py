@@ -15,8 +15,7 @@ from tiger_gan.pipeline.distributed import cluster
 from tiger_gan.pipeline.distributed.ranks import Ranks
 
 CONTEXT = multiprocessing.get_context("forkserver")
-SLOW = ["train.loop", "distributed.backends.fsdp", "distributed.backends.zero", "tracking.mirror"]
-CONTEXT.set_forkserver_preload([__name__, *(f"tiger_gan.pipeline.{name}" for name in SLOW)])
+CONTEXT.set_forkserver_preload([__name__, "tests.preloaded"])
 
 
 def _enter(environment, log, function, arguments):

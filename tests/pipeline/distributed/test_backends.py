@@ -34,8 +34,11 @@ def assert_aligned(module, _):
     assert [name for name, parameter in module.named_parameters() if parameter.data_ptr() % 16] == []
 
 
-def take_steps(ranks, flags, dtype, steps=4, poisoned=None):
-    """From randomised parameters. Returns the state and the two gradients' norms after each step."""
+def take_steps(ranks, flags, dtype, steps=3, poisoned=None):
+    """From randomised parameters. Returns the state and the two gradients' norms after each step.
+
+    The state, which is slow to gather, is only taken after the last step and around a poisoned one.
+    """
     torch.set_default_dtype(dtype)
     config = load_config("tiny", [*FLAGS, *flags])
     if config.train.compile:
@@ -49,7 +52,9 @@ def take_steps(ranks, flags, dtype, steps=4, poisoned=None):
         if step == poisoned:
             batch.real_crops[-1] = batch.noise[-1] = torch.nan  # on the last rank alone
         metrics = gan.step(Batch(*(tensor.chunk(ranks.size)[ranks.rank] for tensor in batch)), step)
-        history.append((gan.state(), [float(metrics[f"grad_norm/{net}"]) for net in "dg"]))
+        history.append(
+            (gan.state() if poisoned or step == steps else None, [float(metrics[f"grad_norm/{net}"]) for net in "dg"])
+        )
     return history
 
 
@@ -115,7 +120,7 @@ def test_a_run_passes_through_every_backend_and_world_size(shards, tmp_path):
     command = ("train", *SHORT, "--train.group_size", 4, "--data", shards, "--train.micro_batch", 4, "--run")
     legs = [("ddp", 2), ("zero3", 4), ("fsdp", 2), ("zero1", 1), ("zero2", 2), ("fsdp", 1), ("zero3", 2), ("ddp", 1)]
     for leg, (backend, size) in enumerate(legs, start=1):
-        words = (*command, tmp_path / "relay", *BACKENDS[backend], "--train.steps", 2 * leg)
+        words = (*command, tmp_path / "relay", *BACKENDS[backend], "--train.steps", 2 * leg, "--checkpoint.every", 99)
         ranks = fork_launched(size, *words, port=free_ports(1)[0]) if size > 1 else [fork_tiger(*words)]
         assert exit_codes(ranks) == [0] * size
     assert exit_codes([fork_tiger(*command, tmp_path / "whole", "--train.steps", 16)]) == [0]
