@@ -1,6 +1,6 @@
 """A mock H100. It shows crashes, launches, synchronisations, alignment and host time, but no values and no GPU time.
 
-python -m tests.mock_gpu.probe [--config RECIPE] [any setting]
+[MOCK_RANKS=2] python -m tests.mock_gpu.probe [--config RECIPE] [--backends ddp,zero2] [any setting]
 """
 
 import os

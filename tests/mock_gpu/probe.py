@@ -1,4 +1,4 @@
-"""Takes steps under each backend on two ranks of the mock, and prints as JSON what the last one cost the host."""
+"""Takes steps under each backend on the mock, and prints as JSON what the last one cost the host."""
 
 import ctypes
 import json
@@ -30,6 +30,7 @@ BACKENDS = {"ddp": [], "fsdp": ["--parallel.backend=fsdp"]}
 BACKENDS |= {f"zero{stage}": ["--parallel.backend=deepspeed", f"--parallel.zero_stage={stage}"] for stage in (1, 2, 3)}
 COUNTS = ("launches", "syncs", "collectives")
 TIMEOUT = 4000
+SIZE = int(os.environ.get("MOCK_RANKS", 2))
 cudnn_attention_lengths = set()
 
 
@@ -115,8 +116,8 @@ def main():
     from deepspeed.runtime.zero import partitioned_param_coordinator
 
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda *_: None
-    _library, ranks = replace_cudnn(), Ranks(torch.device("cuda", 0), int(os.environ["RANK"]), 2)
-    ranks.join(TIMEOUT, dist.FileStore(os.environ["MOCK_STORE"], 2))
+    _library, ranks = replace_cudnn(), Ranks(torch.device("cuda", 0), int(os.environ["RANK"]), SIZE)
+    ranks.join(TIMEOUT, dist.FileStore(os.environ["MOCK_STORE"], SIZE))
     report = {
         name: take_steps(load_config(args.config, flags + BACKENDS[name]), ranks) for name in args.backends.split(",")
     }
@@ -136,7 +137,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
         environment = {**mock_environment(Path(folder)), "MOCK_STORE": f"{folder}/store"}
-        ranks = [subprocess.Popen(command, env={**environment, "RANK": str(rank)}) for rank in range(2)]
+        ranks = [subprocess.Popen(command, env={**environment, "RANK": str(rank)}) for rank in range(SIZE)]
         status = os.wait()[1]
         for rank in ranks:
             rank.kill()
