@@ -1,21 +1,21 @@
 """The `tiger` command line."""
 
-import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
+from ..config.secrets import redacted
 from ..errors import Stopped, TigerError
+from ..jobs.api import set_environment_defaults
+from ..runs.logs import log_to_stderr
 from . import commands
 from .arguments import make_parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    logger = logging.getLogger("tiger_gan")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    logger.setLevel(logging.INFO)
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # OpenMP reads it when torch is imported
+    log_to_stderr()
+    set_environment_defaults()
     # `deepspeed` adds this flag, and also sets LOCAL_RANK.
     words = [word for word in (sys.argv[1:] if argv is None else argv) if not word.startswith("--local_rank=")]
     try:
@@ -29,10 +29,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.settings = settings
         args.work(args)
     except (TigerError, OSError) as error:
-        sys.exit(f"tiger: {error}")
+        _show_traceback(error)
+        sys.exit(redacted(f"tiger: {error}"))
     except Stopped as stop:
         print(f"tiger: {stop}", file=sys.stderr)
         sys.exit(Stopped.STATUS)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        _show_traceback(interrupt)
         print("\ntiger: Interrupted. The same command again goes on from what was saved.", file=sys.stderr)
         sys.exit(130)
+
+
+def _show_traceback(error: BaseException) -> None:
+    """With `TIGER_DEBUG=1`, shows where an expected error came from, and the library's error behind it."""
+    if os.environ.get("TIGER_DEBUG", "0") not in ("", "0"):
+        error.__suppress_context__ = False
+        print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import NoReturn
 
 from ..config.recipes import RECIPES, TABLES
@@ -52,6 +53,7 @@ def _source_flags(add: Callable[..., object]) -> None:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tiger", description="Train the TIGER text-to-image GAN. Any path may be local or s3://.")
+    parser.add_argument("--version", action="version", version=f"tiger-gan {version('tiger-gan')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(

@@ -1,9 +1,11 @@
 """Reads a config from a recipe or a YAML file, with `--section.key VALUE` flags on top."""
 
 import io
+import json
+import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -22,6 +24,7 @@ RECIPES, TABLES = (
 )
 ROW_NAME = r"(?!shards$|cache$|mlflow$)\w[\w-]*"  # it names a folder beside those three
 
+Source = str | os.PathLike[str] | Mapping[str, Any]  # a recipe's name, a YAML file, or what such a file holds
 Layer = tuple[str, dict[str, Any]]  # where some settings came from, and the settings
 
 
@@ -37,9 +40,19 @@ class Table:
     weights: list[float]
 
 
-def load_config(name: str, flags: Sequence[str] = (), *changes: Layer) -> Config:
+def load_config(source: Source, flags: Sequence[str] = (), *changes: Layer) -> Config:
     """A config that the user has passed, so the modules that it names may be imported."""
-    return _build(Config(), _trusted([*_read(name, seen=()), *changes, *_parse_flags(flags)]))
+    return _build(Config(), _trusted([*_layers(source), *changes, *_parse_flags(flags)]))
+
+
+def _layers(source: Source) -> list[Layer]:
+    if not isinstance(source, Mapping):
+        return _read(os.fspath(source), seen=())
+    try:  # a copy, in the types that a file would give
+        settings = json.loads(json.dumps(dict(source), default=os.fspath))
+    except (TypeError, ValueError) as error:
+        raise TigerError(f"A config holds only plain values, and names code as `module:name`: {error}.") from None
+    return _with_base("the config", settings, "", seen=())
 
 
 def stored_config(path: str) -> Config:
@@ -117,11 +130,15 @@ def _read(name: str, seen: tuple[str, ...]) -> list[Layer]:
     settings = _yaml(storage.read_text(path), path)
     if not isinstance(settings, dict):
         raise TigerError(f"{path} should hold `key: value` lines, such as `base: small`.")
+    return _with_base(path, settings, path, (*seen, path))
+
+
+def _with_base(origin: str, settings: dict[str, Any], path: str, seen: tuple[str, ...]) -> list[Layer]:
     if "base" not in settings:
-        return [(path, settings)]
+        return [(origin, settings)]
     if not isinstance(base := settings.pop("base"), str):
-        raise TigerError(f"`base` in {path} should name a recipe or a file.")
-    return [*_read(_beside(path, base), (*seen, path)), (path, settings)]
+        raise TigerError(f"`base` in {origin} should name a recipe or a file.")
+    return [*_read(_beside(path, base), seen), (origin, settings)]
 
 
 def _yaml(text: str, origin: str) -> Any:

@@ -27,6 +27,7 @@ from ..errors import TigerError
 from ..progress import repeating
 from ..runs.retention import set_aside_damaged
 from ..runs.run import Run
+from ..train.memory import out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -177,6 +178,9 @@ def _try(loop: Callable[[Ranks], None], config: Config, run: Run, placement: Pla
         for cause in error.worker_failures.values():
             if isinstance(cause := getattr(cause, "_base_exc", cause), TigerError):  # which no restart would mend
                 raise cause from None
+            cause = getattr(cause, "health_check_failure", cause)
+            if isinstance(cause, ray.exceptions.OutOfMemoryError):  # Ray has killed the worker, to save its node
+                raise out_of_memory(config, placement.workers, str(cause).partition("\n")[0]) from None
         raise
     except SystemExit:  # Ray Train answers Ctrl-C by exiting with 0, as if the run had ended well
         raise KeyboardInterrupt from None

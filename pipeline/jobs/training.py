@@ -1,8 +1,9 @@
 """The two training jobs. Each checks all that it can before it writes or starts anything."""
 
 import logging
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -13,9 +14,11 @@ from ..data import sharding
 from ..data.options import Options
 from ..data.shards import Shards
 from ..data.sources.rows import Source
+from ..distributed import cluster
 from ..distributed.launcher import check_world, join_world, launched_rank
 from ..distributed.stopping import stopping_on_term
 from ..errors import Stopped
+from ..runs.logs import logged, reason
 from ..runs.overview import score_lines
 from ..runs.reporting import showing_notes, showing_progress
 from ..runs.retention import set_aside_damaged
@@ -37,12 +40,12 @@ def train(config: Config, data: str, folder: str) -> None:
     if rank:  # rank 0 checks, claims and reports for all; if it refuses, the launcher ends the others
         check_world(config)
         check_gpu(config, run)
-        _train_here(config, open_shards(data, run), run, ())
+        _train_as_other_rank(config, open_shards(data, run), run)
         return
     job = Preflight(config, run, Inputs(data), on_ray=rank is None and (config.parallel.workers or 1) > 1)
     job.check()
     assert job.shards
-    with _claimed(run, config):
+    with _claimed(run, config, job.on_ray):
         _train(config, job.shards, run, config.tracking.prompts, job.on_ray)
     log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
 
@@ -57,7 +60,7 @@ def pretrain(
     shards, reference = job.shards, job.reference
     captioned = (row.captions[0] for row in (reference.rows() if reference else ()) if row.captions)
     prompts = config.tracking.prompts or list(islice(captioned, GRID_PROMPTS))
-    with _claimed(run, config), ExitStack() as stack:
+    with _claimed(run, config, on_ray), ExitStack() as stack:
         if reference:
             stack.enter_context(_scoring(config, reference, run))
         if job.sharding:
@@ -86,10 +89,11 @@ def _scoring(config: Config, reference: Source, run: Run) -> Iterator[None]:
 
 
 @contextmanager
-def _claimed(run: Run, config: Config) -> Iterator[None]:
+def _claimed(run: Run, config: Config, on_ray: bool) -> Iterator[None]:
     from ..tracking.mirror import tracked
 
-    with run.claimed(config, tracked), showing_notes(run):
+    with run.claimed(config, tracked), logged(run.root, None if on_ray else 0), showing_notes(run):
+        log.debug("Code: %s", run.facts()["code"])
         set_aside_damaged(run)
         yield
 
@@ -111,17 +115,35 @@ def _train_here(config: Config, shards: Shards, run: Run, prompts: Sequence[str]
     from ..train import loop
 
     ranks = join_world(config)
-    if ranks.rank == 0:
-        log.info("Running on %s, in a world of %d.", ranks.device, ranks.size)
-    with stopping_on_term():
+    log.info("Running on %s, in a world of %d.", ranks.device, ranks.size)
+    with _stopping_on_term():
         loop.train(config, shards, run, prompts, ranks)
     ranks.leave()
+
+
+def _train_as_other_rank(config: Config, shards: Shards, run: Run) -> None:
+    from ..train import loop
+
+    ranks = join_world(config)  # which rank 0 joins once it has claimed the folder, so that this one may write there
+    cluster.check_shared(run.marker)
+    try:
+        with logged(run.root, ranks.rank), _stopping_on_term():
+            loop.train(config, shards, run, (), ranks)
+    except Exception as error:  # rank 0 would see only a broken connection, or be killed by the launcher
+        run.end("FAILED", f"Rank {ranks.rank}: {reason(error)}")
+        raise
+    ranks.leave()
+
+
+def _stopping_on_term() -> AbstractContextManager[None]:
+    """Only the main thread can handle signals. A job on another is stopped through `TIGER_STOP_FILE`."""
+    return stopping_on_term() if threading.current_thread() is threading.main_thread() else nullcontext()
 
 
 def _train_on_ray(config: Config, shards: Shards, run: Run, prompts: Sequence[str]) -> None:
     from .on_ray import train_on_ray
 
-    with stopping_on_term():
+    with _stopping_on_term():
         train_on_ray(partial(_ray_worker, plugins.allowed(), config, shards, run, prompts), config, run)
 
 
@@ -131,5 +153,7 @@ def _ray_worker(
     from ..train import loop
 
     plugins.allow(modules)
-    check_gpu(config, run)  # Ray also counts GPUs that torch cannot use, and a node may be new since the job began
-    loop.train(config, shards, run, prompts, ranks)
+    cluster.check_shared(run.marker)  # before a log is written where nobody would find it
+    with logged(run.root, ranks.rank):
+        check_gpu(config, run)  # Ray also counts GPUs that torch cannot use, and a node may be new since the job began
+        loop.train(config, shards, run, prompts, ranks, restarted=True)

@@ -14,6 +14,8 @@ def inspect_run(run: Run) -> Iterator[str]:
     """The report's lines. Damage is an error, after them."""
     config, steps = stored_config(run.config_path), list(filter(run.has_checkpoint, run.numbers("checkpoints")))
     yield f"Run         {run.root}, {run.facts()['status']}"
+    if why := run.facts().get("reason"):
+        yield "Reason      " + why.replace("\n", "\n            ")
     yield f"Checkpoints {', '.join(map(str, steps)) or 'none'}, of {config.train.steps} steps"
     for record in (records := LogFollower(run).new_records())[-1:]:
         shown = ("step", "loss/d", "loss/g", "loss/clip_cosine", "speed/pictures_per_second")

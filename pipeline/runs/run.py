@@ -15,6 +15,7 @@ from ..config.schema import MAY_CHANGE, Config
 from ..errors import Damaged, Stopped, TigerError
 from ..storage import lease, streams
 from .checkpoint import EXPORT_MARKER, MARKER, Checkpoint
+from .logs import reason
 from .version import code_version
 
 FORMAT = 1
@@ -37,7 +38,7 @@ class Run:
         return run
 
     def facts(self) -> dict[str, Any]:
-        """The run's `id`, and the `status` of its last job as MLflow names it."""
+        """The run's `id`, the `status` of its last job as MLflow names it, and the `reason` if that ended early."""
         return storage.read_versioned(self.marker, FORMAT)
 
     def sweep(self) -> tuple[str, str] | None:
@@ -109,21 +110,23 @@ class Run:
             self.check(config)
             # Until there is a checkpoint, any config may have the folder, as a new run.
             facts = self.facts() if self.latest() else {"format": FORMAT, "id": uuid.uuid4().hex}
-            facts["code"] = code_version()
-            storage.write_json(self.marker, {**facts, "status": "RUNNING"})
+            facts.pop("reason", None)
+            storage.write_json(self.marker, {**facts, "code": code_version(), "status": "RUNNING"})
             storage.write(self.config_path, dump_config(config).encode())
             self.ask_to_stop(False)
             with follower(self, config):
-                status = "FAILED"
                 try:
                     yield
-                    status = "FINISHED"
-                except (KeyboardInterrupt, Stopped):
-                    status = "KILLED"
+                except BaseException as error:
+                    self.end("KILLED" if isinstance(error, KeyboardInterrupt | Stopped) else "FAILED", reason(error))
                     raise
-                finally:
-                    with suppress(OSError):  # a full disk must not hide why the job ended
-                        storage.write_json(self.marker, {**facts, "status": status})
+                self.end("FINISHED")
+
+    def end(self, status: str, why: str | None = None) -> None:
+        """Records how the job ended. The first rank to fail has the cause, so a later report changes nothing."""
+        with suppress(OSError):  # a full disk must not hide why the job ended
+            if (facts := self.facts())["status"] == "RUNNING":
+                storage.write_json(self.marker, {**facts, "status": status, **({"reason": why} if why else {})})
 
     def ask_to_stop(self, ask: bool = True) -> None:
         """Reaches rank 0 wherever it runs."""

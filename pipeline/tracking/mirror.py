@@ -186,7 +186,10 @@ class Mirror:
         )
         for number in self.run.numbers("notes")[-10:]:
             sent.notes[number] = sent.notes.get(number) or textwrap.indent(self.run.read_note(number), "    ")
-        tags = {"mlflow.note.content": "\n\n".join([*lines, *list(sent.notes.values())[:-11:-1]])[:5000]}
+        if why := self.run.facts().get("reason", "")[:2000]:
+            lines.insert(0, f"The job ended because:\n\n{textwrap.indent(why, '    ')}")
+        tags = {"tiger.reason": why} if why or "tiger.reason" in sent.tags else {}
+        tags |= {"mlflow.note.content": "\n\n".join([*lines, *list(sent.notes.values())[:-11:-1]])[:5000]}
         if "tiger.data_fingerprint" not in sent.tags and (latest := self.run.latest()):
             tags["tiger.data_fingerprint"] = latest.record["data"]["fingerprint"]
         tags |= {f"tiger.code_{key}": value for key, value in self.run.facts().get("code", {}).items()}

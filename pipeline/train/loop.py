@@ -1,12 +1,13 @@
 """The training loop, the same for one process and for every rank of many."""
 
+import logging
+import socket
 import time
 from collections.abc import Sequence
 
 from ..config.schema import Config
 from ..data.loader import batches
 from ..data.shards import Shards
-from ..distributed import cluster
 from ..distributed.backends.learner import Tensors
 from ..distributed.ranks import Ranks
 from ..errors import TigerError
@@ -15,18 +16,22 @@ from ..networks.pretrained import FrozenEncoders, check_identity, load_frozen
 from ..runs.checkpoint import Checkpoint
 from ..runs.run import Run
 from .family import family_of
+from .memory import explaining_memory
 from .meter import Meter
 from .recorder import Recorder
 from .starting import check_start, first_state
 from .watchdog import Watchdog
 
+log = logging.getLogger(__name__)
 STREAK = 10  # skipped steps in a row that end a run
 
 
-def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: Ranks) -> None:
+def train(
+    config: Config, shards: Shards, run: Run, prompts: Sequence[str], ranks: Ranks, restarted: bool = False
+) -> None:
     """Trains from the run's newest checkpoint to `train.steps`, or until it is asked to stop, and saves."""
-    cluster.check_shared(run.marker)
-    with Watchdog(run, ranks, config.parallel.timeout) as watchdog:
+    log.debug("Rank %d of %d runs on %s, on %s.", ranks.rank, ranks.size, ranks.device, socket.gethostname())
+    with explaining_memory(config, ranks.size), Watchdog(run, ranks, config.parallel.timeout, restarted) as watchdog:
         # Rank 0 chooses: on a network disk, the others may not yet see what it sees.
         latest = ranks.gather(run.latest() if ranks.rank == 0 else None)[0]
         if len(set(ranks.gather(shards.fingerprint))) > 1:  # as when more links were fetched while they started
@@ -41,8 +46,8 @@ def train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], rank
         del state
         loader = batches(shards, config, start, ranks.rank, ranks.size, ranks.device, frozen.text.tokenize)
 
-        log = latest.log() if latest and ranks.rank == 0 else b""
-        with Recorder(run, config, shards, frozen, prompts, log, ranks, path) as recorder:
+        history = latest.log() if latest and ranks.rank == 0 else b""
+        with Recorder(run, config, shards, frozen, prompts, history, ranks, path) as recorder:
             if not latest:
                 recorder.checkpoint(trainer.state(), 0)
             meter, due = Meter(config.train.batch_size, ranks), False

@@ -1,6 +1,7 @@
 """Writes a run's metrics, grids and checkpoints, in order, while training goes on."""
 
 import json
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +24,7 @@ from ..runs.retention import prune
 from ..runs.run import Run
 from .family import family_of
 
+log = logging.getLogger(__name__)
 COLLAPSED = 1.0  # of 255: images whose pixels spread less than this are the same image
 
 
@@ -89,6 +91,7 @@ class Recorder:
         record = {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
         storage.write(self.run.grid_path(step), png(captioned_grid(self.prompts, images)))
         save_checkpoint(self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)
+        log.debug("Saved the checkpoint of step %d.", step)
         if step and np.std(images, axis=0, dtype=np.float32).mean() < COLLAPSED:
             self.run.note(f"The generator has collapsed: at step {step} it draws one image for all captions and noise.")
         prune(self.run, self.config.checkpoint.keep)

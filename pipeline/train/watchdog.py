@@ -1,9 +1,9 @@
 """Watches over one rank from a thread: for a wish to stop, and for a step that never ends."""
 
 import faulthandler
+import logging
 import os
 import socket
-import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -12,12 +12,16 @@ from typing import Self
 from ..distributed.ranks import Ranks
 from ..distributed.stopping import stop_is_wanted
 from ..progress import repeating
+from ..runs.logs import flush_logs
 from ..runs.run import Run
+
+log = logging.getLogger(__name__)
 
 
 class Watchdog:
-    def __init__(self, run: Run, ranks: Ranks, timeout: float) -> None:
-        self.run, self.ranks, self.timeout = run, ranks, timeout
+    def __init__(self, run: Run, ranks: Ranks, timeout: float, restarted: bool) -> None:
+        """A rank that is `restarted` when it fails, as on Ray, does not end the job by hanging."""
+        self.run, self.ranks, self.timeout, self.restarted = run, ranks, timeout, restarted
         self.step, self.stepped, self.asked = 0, time.monotonic(), False
         self._threads = ExitStack()
 
@@ -48,9 +52,15 @@ class Watchdog:
             f"({f'its last was {self.step}' if self.step else 'it has not begun'}), so it gives up: it, or a rank that "
             "it waits for, hangs. The same command resumes. If steps really take so long, raise parallel.timeout."
         )
-        print(f"tiger: {message}", file=sys.stderr, flush=True)
+        log.error("%s", message)
         faulthandler.dump_traceback(2)
-        note = threading.Thread(target=self.run.note, args=[message], daemon=True)  # storage may be what hangs
+        note = threading.Thread(target=self._report, args=[message], daemon=True)  # storage may be what hangs
         note.start()
         note.join(10)
         os._exit(1)  # the main thread is inside a call that nothing can interrupt
+
+    def _report(self, message: str) -> None:
+        self.run.note(message)
+        if not self.restarted:
+            self.run.end("FAILED", message)
+        flush_logs()

@@ -29,7 +29,7 @@ class Fsdp(Learner):
     def __init__(self, module: nn.Module, rate: float, mesh: DeviceMesh) -> None:
         self._sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=False)
         self.shard_group = mesh.get_group(mesh.ndim - 1)
-        super().__init__(module, rate, [p.detach().to_local() for p in module.parameters()])
+        super().__init__(module, rate, [p.detach().to_local() for p in self._sharded.parameters()])
 
     def forward(self, *inputs: Any, last: bool) -> Any:
         self._sharded.set_requires_gradient_sync(last)
