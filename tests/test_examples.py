@@ -44,8 +44,9 @@ def test_loss_terms_act_on_their_own_steps_and_are_averaged_over_those(trained, 
     assert found[0]["loss/g"] == plain[0]["loss/g"]
     assert found[1]["loss/g"] == pytest.approx(plain[1]["loss/g"] + 1000 * found[1]["loss/smooth"])
     assert found[1]["grad_norm/g"] > 10 * plain[1]["grad_norm/g"]
+    drift = found[2]["clip/drift"] + 0.001 * found[2]["dino/drift"]
     paper = [found[2][f"{head}/hinge"] + found[2][f"{head}/penalty"] for head in ("clip", "dino")]
-    assert found[2]["loss/d"] - paper[0] - 0.001 * paper[1] == pytest.approx(found[2]["clip/drift"], abs=1e-5)
+    assert found[2]["loss/d"] - paper[0] - 0.001 * paper[1] == pytest.approx(drift, abs=1e-5)
     tiger(*command, "--run", tmp_path / "mean", "--train.log_every", 3, "--train.steps", 3)
     assert logged(tmp_path / "mean")[0]["loss/smooth"] == found[1]["loss/smooth"]
 

@@ -10,7 +10,7 @@ from tests.tracked import history, only_run
 
 PRIORITY = """
 import os
-from tiger_gan.pipeline import cluster
+from tiger_gan.pipeline.distributed import cluster
 ray = cluster.connect()
 print("worker:", *ray.get(ray.remote(lambda: (os.nice(0), os.environ["OMP_WAIT_POLICY"])).remote()))
 """

@@ -89,7 +89,7 @@ def test_a_source_without_captions_says_so_and_can_be_mended(tmp_path):
 
 def test_one_process_and_ray_write_the_same_bytes(tmp_path, monkeypatch):
     on_ray, pool = shard(put(tmp_path / "in", TARS), tmp_path / "ray"), cluster.TaskPool
-    monkeypatch.setattr(cluster, "Crew", lambda jobs, **options: pool(jobs, small=True))
+    monkeypatch.setattr(cluster, "TaskPool", lambda jobs, **options: pool(jobs, small=True))
     assert contents(shard(tmp_path / "in", tmp_path / "alone")) == contents(on_ray)
 
 

@@ -17,7 +17,7 @@ import os, time, types
 import ray
 from ray.cluster_utils import Cluster
 from tiger_gan.pipeline.evaluate import pool
-from tiger_gan.pipeline.recipes import load_config
+from tiger_gan.pipeline.config.recipes import load_config
 
 class Worker:
     def __init__(self, config, metrics, number, expected):

@@ -70,7 +70,8 @@ def test_a_stored_models_config_imports_nothing(trained, images, own, capsys):
 def test_checking_a_config_imports_neither_torch_nor_the_metric(own):
     put(own, {"a.yaml": "eval: {metrics: [mine:Sharp, FID]}"})
     assert load_config("a.yaml").eval.metrics == ("fid", "mine:Sharp")
-    code = "import sys; from tiger_gan.pipeline import cli, recipes; recipes.load_config('a.yaml'); print(*sys.modules)"
+    code = "import sys, tiger_gan.pipeline.cli; from tiger_gan.pipeline.config import recipes\n"
+    code += "recipes.load_config('a.yaml'); print(*sys.modules)"
     assert not {"torch", "mine"} & set(run_process(sys.executable, "-c", code).stdout.split())
 
 

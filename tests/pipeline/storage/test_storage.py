@@ -77,7 +77,7 @@ def test_uploads_over_tls_have_no_checksum_trailer(bucket, s3_rule, tmp_path):
 
 READ_PUBLIC = """
 from tiger_gan.pipeline import storage
-from tiger_gan.pipeline.data.ranges import read_ranges
+from tiger_gan.pipeline.storage.ranges import read_ranges
 try:
     print(storage.size("s3://public/a"), read_ranges([("s3://public/a", 1, 3)]))
 except OSError as error:
