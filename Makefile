@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-quick test-gpu lint
 
 install: .venv/installed
 
@@ -14,8 +14,16 @@ install: .venv/installed
 demo: install
 	$(BIN)/tiger demo
 
+# One more process than two cores, since many tests wait for servers.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# The mathematics, the data and the stored formats, with no cluster and no compiler.
+QUICK := models pipeline/config pipeline/data pipeline/runs pipeline/inference/test_sampler.py pipeline/networks/test_build.py \
+	pipeline/train/test_gan.py test_layers.py test_released.py
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix tests/,$(QUICK)) \
+		-k 'not (kernels or compiled or sharding or placeholder or download or s3 or ray)' $(ARGS)
 
 test-gpu: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU.")'

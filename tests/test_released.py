@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import mlflow.pyfunc
 import numpy as np
 import pytest
 from PIL import Image
@@ -30,3 +31,16 @@ def test_a_stored_run_goes_on_along_the_same_curve(folder, tmp_path):
 @RELEASED
 def test_a_stored_export_generates_its_runs_image(folder):
     assert Tiger.load(folder / "export").generate("a red bird") == Tiger.load(folder / "run").generate("a red bird")
+
+
+@RELEASED
+def test_a_registered_model_loads_in_a_process_that_has_imported_this_release(folder, tmp_path):
+    """The code that it bundles is then not used, so the loader that it names must still exist."""
+    saved = {
+        "loader_module": "tiger_gan.pipeline.registry",
+        "data_path": str(folder / "export"),
+        "pip_requirements": [],
+    }
+    mlflow.pyfunc.save_model(str(tmp_path / "model"), **saved)
+    (image,) = mlflow.pyfunc.load_model(str(tmp_path / "model")).predict(["a red bird"])
+    assert np.array_equal(image, Tiger.load(folder / "export").generate("a red bird")[0])

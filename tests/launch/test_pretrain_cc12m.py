@@ -16,6 +16,7 @@ print("worker:", *ray.get(ray.remote(lambda: (os.nice(0), os.environ["OMP_WAIT_P
 """
 
 
+@pytest.mark.long
 def test_a_submitted_job_shards_trains_on_two_workers_scores_and_fills_mlflow(tmp_path):
     tars = put(
         tmp_path / "cc12m", {f"cc12m-train-000{i}.tar": sample_tar(range(i * 20, i * 20 + 20)) for i in range(2)}

@@ -43,6 +43,7 @@ def test_a_world_other_than_the_allocated_one_is_refused(shards, tmp_path, monke
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored(shards, images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     run, log = folder / "my run", folder / "job.log"

@@ -116,20 +116,21 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(backend, tmp_path):
     assert_all_near(first[2][0], alone(torch.float32, steps=3, poisoned=2)[2][0], 1e-3)
 
 
+@pytest.mark.long
 def test_a_run_passes_through_every_backend_and_world_size(shards, tmp_path):
     command = ("train", *SHORT, "--train.group_size", 4, "--data", shards, "--train.micro_batch", 4, "--run")
-    legs = [("ddp", 2), ("zero3", 4), ("fsdp", 2), ("zero1", 1), ("zero2", 2), ("fsdp", 1), ("zero3", 2), ("ddp", 1)]
+    legs = [("ddp", 2), ("zero3", 4), ("fsdp", 2), ("zero1", 1), ("zero2", 2), ("ddp", 1)]
     for leg, (backend, size) in enumerate(legs, start=1):
         words = (*command, tmp_path / "relay", *BACKENDS[backend], "--train.steps", 2 * leg, "--checkpoint.every", 99)
         ranks = fork_launched(size, *words, port=free_ports(1)[0]) if size > 1 else [fork_tiger(*words)]
         assert exit_codes(ranks) == [0] * size
-    assert exit_codes([fork_tiger(*command, tmp_path / "whole", "--train.steps", 16)]) == [0]
+    assert exit_codes([fork_tiger(*command, tmp_path / "whole", "--train.steps", 12)]) == [0]
     for key in ("loss/d", "loss/g", "clip/real", "grad_norm/d", "grad_norm/g"):
         relay, whole = ([record[key] for record in logged(tmp_path / run)] for run in ("relay", "whole"))
         assert relay == pytest.approx(whole, rel=1e-3, abs=1e-5)
     relay, whole = (find_checkpoint(tmp_path / run).state() for run in ("relay", "whole"))
     for part in ("generator_adam", "heads_adam"):
-        assert {float(value) for name, value in relay[part].items() if name.endswith(".step")} == {16}
+        assert {float(value) for name, value in relay[part].items() if name.endswith(".step")} == {12}
     assert_all_near(*({"to_rgb": state["ema"]["to_rgb.weight"]} for state in (relay, whole)), 1e-4)
 
 

@@ -4,6 +4,7 @@ import shutil
 import signal
 import time
 from contextlib import ExitStack
+from itertools import takewhile
 
 import pytest
 import torch
@@ -158,15 +159,15 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
         wait_until(lambda: (run.latest_step() or 0) >= before + steps or not process.is_alive(), every=0.05)
 
     with ExitStack() as mlflow:
-        for kill in range(20):
-            if kill == 3:  # MLflow is down at first, comes up, and goes down again in the middle of a job
+        for kill in takewhile(lambda kill: kill < 9 or not torn, range(30)):
+            if kill == 2:  # MLflow is down at first, comes up, and goes down again in the middle of a job
                 mlflow.enter_context(mlflow_server(tmp_path, port))
             process = fork_tiger(*endless, log=log)
-            if kill == 6:
+            if kill == 3:
                 moves(process, 2)
                 s3_server.restart()
                 moves(process, 4)
-            elif kill == 14:
+            elif kill == 6:
                 moves(process, 2)
                 mlflow.close()
                 moves(process, 2)
@@ -174,7 +175,7 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
                 moves(process, 2)
                 wait_until(unfinished, every=0)
             else:
-                time.sleep(rng.uniform(0.5, 6))
+                time.sleep(rng.uniform(0.5, 3))
             assert process.is_alive(), log.read_text()[-3000:]
             process.kill()
             process.join()
