@@ -4,7 +4,6 @@ import shutil
 import signal
 import time
 from contextlib import ExitStack
-from itertools import takewhile
 
 import pytest
 import torch
@@ -159,7 +158,9 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
         wait_until(lambda: (run.latest_step() or 0) >= before + steps or not process.is_alive(), every=0.05)
 
     with ExitStack() as mlflow:
-        for kill in takewhile(lambda kill: kill < 9 or not torn, range(30)):
+        for kill in range(30):
+            if kill >= 9 and torn:
+                break
             if kill == 2:  # MLflow is down at first, comes up, and goes down again in the middle of a job
                 mlflow.enter_context(mlflow_server(tmp_path, port))
             process = fork_tiger(*endless, log=log)
