@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._prims_common import suggest_memory_format
 
 from tests.mock_gpu import mock_environment
 from tiger_gan import Tiger
@@ -50,11 +51,14 @@ def replace_cudnn():
                 else value
             )
 
-        def empty(result, like):
+        def empty(result, arguments):
+            like = arguments[0]
             if not isinstance(result, torch.Tensor):
                 return result
             if "convolution" in name and result.ndim == 4:
-                return torch.empty_like(result, device=like.device, memory_format=torch.channels_last)
+                layouts = set(map(suggest_memory_format, arguments[1:3] if "backward" in name else arguments[:2]))
+                layout = torch.channels_last if torch.channels_last in layouts else torch.contiguous_format
+                return torch.empty(result.shape, dtype=result.dtype, device=like.device, memory_format=layout)
             return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=like.device)
 
         def operator(*arguments, **options):
@@ -62,8 +66,8 @@ def replace_cudnn():
                 cudnn_attention_lengths.add(arguments[0].shape[2])
             results = getattr(torch.ops.aten, name)(*map(meta, arguments), **options)
             if isinstance(results, torch.Tensor):
-                return empty(results, arguments[0])
-            return tuple(empty(result, arguments[0]) for result in results)
+                return empty(results, arguments)
+            return tuple(empty(result, arguments) for result in results)
 
         return operator
 
