@@ -14,9 +14,6 @@ from .convolution import arrange, convolve
 from .depthwise import Depthwise
 
 SLOPE = 0.2
-# A CPU takes a larger batch of maps in halves. What a block made of it would be too large for malloc to reuse, and
-# faulting in fresh pages takes as long as the arithmetic.
-CPU_MAP_BYTES = 8 * 2**20
 
 
 def modulate(x: Tensor, values: Tensor, triton: bool = False) -> Tensor:
@@ -189,12 +186,7 @@ class Generator(nn.Module):
         with self._autocast():
             condition = torch.cat([noise, sentence], dim=1)
             x = self.stem(noise).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)  # (batch, width, 4, 4), channels-last
-            x = self._grow(x, condition).to(noise.dtype)
+            for block in self.blocks:
+                x = block(x, condition)
+            x = self.to_rgb(F.leaky_relu(x, SLOPE, inplace=True)).to(noise.dtype)
         return x.tanh() if self.tanh else x
-
-    def _grow(self, x: Tensor, condition: Tensor, level: int = 0) -> Tensor:
-        if level == len(self.blocks):
-            return self.to_rgb(F.leaky_relu(x, SLOPE, inplace=True))
-        if x.is_cpu and not torch.compiler.is_compiling() and len(x) > 1 and x.nbytes > CPU_MAP_BYTES:
-            return torch.cat([self._grow(*half, level) for half in zip(x.chunk(2), condition.chunk(2), strict=True)])
-        return self._grow(self.blocks[level](x, condition), condition, level + 1)

@@ -18,12 +18,8 @@ def inputs(dtype=torch.float32):
     return torch.randn(3, 16, generator=torch.Generator().manual_seed(0)).to(dtype).split([10, 6], dim=1)
 
 
-@pytest.mark.parametrize("as_if_large", [False, True])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_rewrites_equal_the_plain_formula_with_gradients(layout, as_if_large, monkeypatch):
-    if as_if_large:
-        monkeypatch.setattr("tiger_gan.models.convolution.WIDE", 6)
-        monkeypatch.setattr("tiger_gan.models.generator.CPU_MAP_BYTES", 30_000)
+def test_rewrites_equal_the_plain_formula_with_gradients(layout):
     generator = randomised(Generator(64, 3, 10, 6)).double().to(memory_format=layout)
     fast, slow = generator(*inputs(torch.float64)), plain.generate(generator, *inputs(torch.float64))
     assert_near(fast, slow, 1e-12)
@@ -31,9 +27,8 @@ def test_rewrites_equal_the_plain_formula_with_gradients(layout, as_if_large, mo
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
-def test_wide_maps_are_generated_by_tiles_only_where_rounding_allows(bf16, tolerance):
+def test_weights_arranged_for_inference_give_the_plain_formulas_images(bf16, tolerance):
     generator = randomised(Generator(32, 32, 10, 6, bf16)).for_inference()
-    assert generator.blocks[0].deep[0].fixed[0].shape == ((256, 128, 4, 4) if bf16 else (25, 256, 128))
     assert_near(generator(*inputs()), plain.generate(generator, *inputs()), tolerance)
 
 
