@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
@@ -20,11 +20,13 @@ from ..storage.streams import is_transient
 from .options import Fetching
 from .sources.rows import Rejected, Row
 
+T = TypeVar("T")
 AGENT = "tiger-gan"
 CONNECTIONS = 128  # of one task
 MAX_BYTES = 32 * 2**20
 QUICK_BYTES = 2**16  # a smaller image is converted sooner than it is handed to another thread
 MAX_REDIRECTS = 5
+MAX_HEADER = 2**17  # bytes of one line. Some sites' security policies are longer than aiohttp's 8,190
 PAUSES = (0.5, 2.0)  # seconds before each further try, unless the server asks for longer
 OPT_OUTS = {"noai", "noimageai", "noindex", "noimageindex", "none"}
 RULES_WITH_VALUES = {"unavailable_after", "max-snippet", "max-image-preview", "max-video-preview"}
@@ -37,12 +39,10 @@ class Transient(Rejected):
         self.pause = pause
 
 
-def download(
-    rows: Sequence[Row], convert: Callable[[Row], bytes], options: Fetching, threads: int
-) -> list[bytes | Rejected]:
+def download(rows: Sequence[Row], convert: Callable[[Row], T], options: Fetching, threads: int) -> list[T | Rejected]:
     """Each row's image, converted as soon as it has come, so that only the small results wait for the slowest."""
 
-    async def all_rows() -> list[bytes | Rejected]:
+    async def all_rows() -> list[T | Rejected]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(CONNECTIONS))  # for looking names up
         connector = aiohttp.TCPConnector(
             limit=0, happy_eyeballs_delay=None, socket_factory=None if options.allow_private else _public_socket
@@ -52,6 +52,8 @@ def download(
             connector=connector,
             headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
+            max_line_size=MAX_HEADER,
+            max_field_size=MAX_HEADER,
             read_bufsize=2**20,
             response_class=_Response,
         ) as session:
@@ -131,22 +133,22 @@ class _Try:
     seconds: float  # left of its deadline, which runs only while it has a connection
 
 
-class _Client:
+class _Client(Generic[T]):
     def __init__(
         self,
         session: aiohttp.ClientSession,
         pool: ThreadPoolExecutor,
-        convert: Callable[[Row], bytes],
+        convert: Callable[[Row], T],
         options: Fetching,
     ) -> None:
         self.session, self.pool, self.convert, self.deadline = session, pool, convert, options.deadline
         self.slots = asyncio.Semaphore(CONNECTIONS)
         self.hosts: dict[str | None, _Host] = defaultdict(lambda: _Host(options.per_host))
 
-    async def outcome(self, row: Row) -> bytes | Rejected:
+    async def outcome(self, row: Row) -> T | Rejected:
         try:
             row.check()
-            attempt = _Try(row, _address(row.source), self.deadline)
+            attempt = _Try(row, _address(row.url or ""), self.deadline)
             for pause in PAUSES:
                 try:
                     return await self._follow(attempt)
@@ -159,7 +161,7 @@ class _Client:
         except Rejected as reason:
             return Rejected(str(reason), reason.transient)  # without the traceback, which holds the image
 
-    async def _follow(self, attempt: _Try) -> bytes:
+    async def _follow(self, attempt: _Try) -> T:
         for _ in range(MAX_REDIRECTS + 1):
             host = self.hosts[attempt.url.raw_host]
             host.waiting += 1

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from . import fonts
 
 PER_PROMPT = 4
 GAP = 12
@@ -17,7 +19,6 @@ def captioned_grid(captions: Sequence[str], images: Sequence[np.ndarray], column
     """One strip of images for each caption."""
     per_caption, side = len(images) // len(captions), min(256, max(128, len(images[0])))
     letter = min(side // 7, per_caption * side // 18)
-    font = ImageFont.load_default(letter)
     width, height = per_caption * side + GAP, side + LINES * (letter + 4) + GAP
     sheet = Image.new(
         "RGB", (min(columns, len(captions)) * width + GAP, -(-len(captions) // columns) * height + GAP), "#e8e8e8"
@@ -26,7 +27,8 @@ def captioned_grid(captions: Sequence[str], images: Sequence[np.ndarray], column
         left, top = GAP + i % columns * width, GAP + i // columns * height
         for j in range(per_caption):
             sheet.paste(Image.fromarray(images[i * per_caption + j]).resize((side, side)), (left + j * side, top))
-        ImageDraw.Draw(sheet).text((left, top + side + 2), _wrap(caption, font, width - GAP), "black", font)
+        for number, line in enumerate(_wrap(caption, letter, width - GAP)):
+            fonts.draw(ImageDraw.Draw(sheet), left, top + side + 2 + number * (letter + 4), line, letter)
     return sheet
 
 
@@ -35,10 +37,12 @@ def png(image: Image.Image, **options: Any) -> bytes:
     return file.getvalue()
 
 
-def _wrap(caption: str, font: ImageFont.ImageFont | ImageFont.FreeTypeFont, width: int) -> str:
-    """The most characters a line that still fit."""
+def _wrap(caption: str, size: int, width: int) -> list[str]:
+    """Breaks a caption into lines, with the most characters a line that still fit."""
+    caption, lines = fonts.legible(caption[:400]), []
     for characters in range(width // 6, 4, -1):
-        lines = textwrap.wrap(caption[:400], characters, max_lines=LINES, placeholder=" ...")
-        if all(font.getlength(line) <= width for line in lines):
+        lines = textwrap.wrap(caption, characters)
+        lines = lines[: LINES - 1] + [f"{line[:-2]}..." if lines[LINES:] else line for line in lines[LINES - 1 : LINES]]
+        if all(fonts.width(line, size) <= width for line in lines):
             break
-    return "\n".join(lines)
+    return lines

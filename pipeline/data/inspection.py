@@ -31,6 +31,8 @@ def inspect_shards(shards: Shards, sheet: str) -> Iterator[str]:
     yield f"Rows        {manifest['rows']:,}"
     yield f"Samples     {shards.samples:,} ({shards.samples / manifest['rows']:.1%})"
     yield f"Rejected    {summary(manifest['rejected'])}"
+    if manifest.get("left_out"):
+        yield f"Left out    {summary(manifest['left_out'])}"
     if "recaptioned" in manifest:
         yield f"Recaptioned {manifest['recaptioned']:,}"
     counted = sum(entry["samples"] for entry in entries), manifest["rows"] - sum(manifest["rejected"].values())
@@ -69,4 +71,4 @@ def _sampled(shards: Shards, sheet: str) -> Iterator[str]:
     shown = samples[:SHEET_IMAGES]
     images = [np.asarray(ImageOps.fit(Image.open(io.BytesIO(sample.jpg)), (256, 256))) for sample in shown]
     storage.write(sheet, png(captioned_grid([sample.captions[0] for sample in shown], images, columns=6)))
-    yield f"Images    {sheet}"
+    yield f"Images      {sheet}"

@@ -11,13 +11,23 @@ import numpy as np
 from .. import storage
 from ..errors import TigerError
 from .plan import Plan
-from .receipts import MARKS, Receipt, last_tries, receipt_path, still_failing, totals
-from .shards import FORMAT, fingerprint, index_path, tar_path
+from .receipts import Receipt, last_tries, receipt_path, still_failing, totals
+from .shards import FORMAT, MARKS, fingerprint, index_path, tar_path
+from .sources.rows import AMBIGUOUS, BY_CHOICE, FILTERED, HELD_OUT, OTHER_SPLIT
 
 log = logging.getLogger(__name__)
-TELLING_ROWS = 200  # the fewest whose yield is judged
+TELLING_ROWS = 200  # the fewest whose yield is judged while a job runs, or for downloads
+TELLING_FILES = 10  # and at the end, for any other source
 REMEDIES = {
-    "no caption": "The images have no captions. In a tar, each needs a .txt, or a .json with `caption`.",
+    "no caption": "The images have no captions. Each needs a .txt or a .json with `caption` under its own name; "
+    "or give --caption_column, --captions or --caption_template.",
+    "missing picture": "The captions name images that are not there. Name the folder that holds both.",
+    "broken picture": "The files are not images: perhaps error pages, or Git LFS pointers.",
+    "unsupported format": "Convert the images to JPEG or PNG.",
+    AMBIGUOUS: "Several images or caption files share a name. Choose with --caption_column, or give --captions.",
+    OTHER_SPLIT: "Name a split, or `all`, with --split.",
+    FILTERED: "No row meets --where.",
+    HELD_OUT: "Lower --hold_out.",
     "private address": "If the addresses are your own, give --allow_private.",
     "too small": "Lower --min_size.",
 }
@@ -31,15 +41,22 @@ def summary(reasons: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in Counter(reasons).most_common()) or "none"
 
 
-def check_yield(work: Plan, receipts: list[Receipt]) -> None:
+def check_yield(work: Plan, receipts: list[Receipt], fewest: int = TELLING_ROWS) -> None:
+    """Rows that the user chose to leave out do not count."""
     (rows, samples), least = totals(receipts), work.options.fetching.min_yield
-    if work.source.downloads and rows >= TELLING_ROWS and samples < least * rows:
-        reasons = Counter(row["reason"] for row in _rejected(work.out, receipts))
-        remedy = _remedy(reasons) or "Check the network; or, if the links are that dead, lower --min_yield."
-        raise TigerError(
-            f"The yield has collapsed: {samples:,} of {rows:,} links gave an image, under {least:.0%} "
-            f"(rejected: {summary(reasons)}). {remedy} The same command goes on, and tries again what may have passed."
-        )
+    rows -= sum(receipt.by_choice for receipt in receipts)
+    if rows < fewest or samples >= least * rows:
+        return
+    reasons = Counter(row["reason"] for row in _rejected(work.out, receipts) if row["reason"] not in BY_CHOICE)
+    if work.source.downloads:
+        what, remedy = "links gave an image", _remedy(reasons, "broken picture") or "Check the network."
+        remedy += " If the links are that dead, lower --min_yield. The same command retries the transient failures."
+    else:
+        what, remedy = "rows gave a sample", f"{_remedy(reasons) or ''} If that is expected, lower --min_yield."
+    raise TigerError(
+        f"The yield has collapsed: {samples:,} of {rows:,} {what}, under {least:.0%} "
+        f"(rejected: {summary(reasons)}). {remedy.strip()}"
+    )
 
 
 def finish(
@@ -59,8 +76,10 @@ def finish(
     if not samples:
         remedy = _remedy(reasons) or f"See {work.out}/rejected.jsonl."
         raise TigerError(f"The source has no usable row (rejected: {summary(reasons)}). {remedy}")
-    check_yield(work, receipts)
+    check_yield(work, receipts, TELLING_ROWS if work.source.downloads else TELLING_FILES)
     shards = [{"name": r.name, "samples": r.samples, "size": r.size, "sha256": r.sha256} for r in receipts if r.samples]
+    former = {**before.get("earlier", {}), before["fingerprint"]: len(before["shards"])} if before else {}
+    former.pop(fingerprint(shards), None)
     manifest = {
         "format": FORMAT,
         "layout": work.source.layout,
@@ -70,14 +89,18 @@ def finish(
         "rows": rows,
         "samples": samples,
         "rejected": dict(sorted(reasons.items())),
+        **({"left_out": work.source.left_out} if work.source.left_out else {}),
         **({"recaptioned": _recaptioned(work.table.path, marks, samples)} if work.table else {}),
         "fingerprint": fingerprint(shards),
-        **({"earlier": {**before.get("earlier", {}), before["fingerprint"]: len(before["shards"])}} if before else {}),
+        **({"earlier": former} if former else {}),
         "origin": work.origin,
         "receipts": len(receipts),
         "shards": shards,
     }
     storage.write_json(f"{work.out}/manifest.json", manifest)
+    inside = work.source.split or (reasons[OTHER_SPLIT] and (work.options.split or "train"))  # of the tars
+    split = f"split {inside}" if inside else "with no splits"
+    log.info("Read the source as %s, %s. Left out: %s.", work.source.layout, split, summary(work.source.left_out))
     log.info(
         "Wrote %s samples to %s, %.1f%% of the rows. Rejected: %s.",
         f"{samples:,}",
@@ -86,12 +109,12 @@ def finish(
         summary(reasons),
     )
     if failing := len(still_failing(receipts)):
-        log.info("%s links failed for reasons that may pass. `tiger shard` again tries only those.", f"{failing:,}")
+        log.info("%s links failed for transient reasons. `tiger shard` again tries only those.", f"{failing:,}")
     return manifest
 
 
 def _rejected(out: str, receipts: list[Receipt]) -> Iterator[dict[str, Any]]:
-    """Without the rows that a later shard tried again."""
+    """The rejected rows, without those that a later shard tried again."""
     last = last_tries(receipts)
     for receipt in receipts:
         if receipt.rows > receipt.samples:
@@ -100,8 +123,12 @@ def _rejected(out: str, receipts: list[Receipt]) -> Iterator[dict[str, Any]]:
                     yield row
 
 
-def _remedy(reasons: Counter[str]) -> str | None:
-    return REMEDIES.get(reasons.most_common(1)[0][0]) if reasons else "It is empty."
+def _remedy(reasons: Counter[str], but: str = "") -> str | None:
+    """For the most common reason."""
+    if not reasons:
+        return "It is empty."
+    reason = reasons.most_common(1)[0][0]
+    return None if reason == but else REMEDIES.get(reason)
 
 
 def _recaptioned(table: str, marks: list[np.ndarray], samples: int) -> int:

@@ -5,12 +5,19 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from .. import storage
-from .receipts import MARKS, Receipt, receipt_path
-from .shards import Sample, read_shard, write_shard
-from .sources.rows import short_hash
+from .receipts import Receipt, receipt_path
+from .shards import MARKS, Sample, read_shard, write_shard
+from .sources.rows import Row, short_hash
 
-COPIES = 8  # of one image under different URLs, or captions where there are no URLs
+COPIES = 8  # of one image under different URLs
+CAPTIONS = 100  # of one image that has no URL. Fewer may be a row for each of its captions
+NO_URL = 2**32  # an `origin` below this is a hash of captions
 TIMES_USUAL = 4  # for sources that have a row for each of an image's captions
+
+
+def origin(row: Row) -> int:
+    """What tells one copy of an image from another: its URL, or else its captions."""
+    return short_hash(row.url) | NO_URL if row.url else short_hash(repr(row.captions)) % NO_URL
 
 
 def find(marks: Iterable[np.ndarray], downloads: bool) -> np.ndarray:
@@ -22,8 +29,12 @@ def find(marks: Iterable[np.ndarray], downloads: bool) -> np.ndarray:
     least = max(COPIES, TIMES_USUAL * np.quantile(counts_seen, 0.5, method="lower"))
     common = images[counts >= least]
     suspects = np.concatenate([part[among(part, common)] for part in marks])
-    images, origins = np.unique(np.unique(suspects[["picture", "origin"]])["picture"], return_counts=True)
-    return images[origins >= least]
+    distinct = np.unique(suspects[["picture", "origin"]])
+    found = []
+    for kind, fewest in ((distinct["origin"] >= NO_URL, least), (distinct["origin"] < NO_URL, max(least, CAPTIONS))):
+        images, origins = np.unique(distinct["picture"][kind], return_counts=True)
+        found.append(images[origins >= fewest])
+    return np.unique(np.concatenate(found))
 
 
 def among(marks: np.ndarray, hashes: np.ndarray) -> np.ndarray:

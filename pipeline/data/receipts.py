@@ -1,4 +1,4 @@
-"""What is known of each finished shard before there is a manifest. A receipt is written after its shard."""
+"""Receipts: a record of each finished shard, written after it, from which sharding resumes."""
 
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,28 +8,22 @@ from typing import Any, Self
 import numpy as np
 
 from .. import storage
-from .shards import index_path, tar_path
-
-# One record for each sample as the shard was first written. Each field is a short hash, or 0 for none.
-MARKS = np.dtype([("picture", "<u8"), ("origin", "<u8"), ("by_key", "<u8"), ("recaptioned", "?")])
+from .shards import MARKS, files_path, index_path, marks_path, sums_path, tar_path
+from .sources.rows import BY_CHOICE
 
 
 def receipt_path(out: str, name: str) -> str:
     return f"{out}/index/{name}.json"
 
 
-def marks_path(out: str, name: str) -> str:
-    return f"{out}/index/{name}.marks"
-
-
 def remove_shard(out: str, name: str) -> None:
-    for path in (receipt_path, marks_path, tar_path, index_path):
+    for path in (receipt_path, marks_path, sums_path, files_path, tar_path, index_path):
         storage.remove(path(out, name))
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """Without its rejected rows, of which a long list has millions."""
+    """A receipt in memory. It leaves out the rejected rows, of which a long list has millions."""
 
     name: str
     part: str  # the digest of its part; of the whole source, if it tried rows again
@@ -40,6 +34,7 @@ class Receipt:
     transient: np.ndarray  # the numbers of rows that failed for a reason that may pass
     retried: np.ndarray  # the numbers of the rows that it tried again
     stale: bool  # its placeholders are being taken out
+    by_choice: int  # rows that the user's split, filter or held-out share left out
 
     @property
     def new_rows(self) -> int:
@@ -53,6 +48,7 @@ class Receipt:
             transient=np.array([row["row"] for row in record["rejected"] if row.get("may_pass")], np.int64),
             retried=np.array(record.get("retried", ()), np.int64),
             stale=record.get("stale", False),
+            by_choice=sum(row["reason"] in BY_CHOICE for row in record["rejected"]),
         )
 
 

@@ -14,10 +14,11 @@ from ..distributed import cluster
 from ..errors import TigerError
 from ..progress import Progress
 from ..storage import lease
-from . import manifest, placeholders
+from . import changes, earlier, manifest, placeholders
 from .parts import PartWriter
 from .plan import Plan
 from .receipts import Receipt, read_marks, remove_shard, still_failing, totals
+from .selection import Selection
 from .shards import FORMAT
 from .sources import lists
 from .sources.rows import Part
@@ -26,16 +27,24 @@ log = logging.getLogger(__name__)
 
 
 def shard(work: Plan, retry: bool = True) -> dict[str, Any]:
-    """Does what is left, and returns the manifest. With `retry`, a finished list's passing failures are left too.
+    """Does what is left, and returns the manifest. With `retry`, a list's transient failures are tried again.
 
     What they bring goes into further shards. One that a manifest names never changes: a run may be reading it.
     """
     done, finished = work.so_far()
-    if finished and not (retry and (len(still_failing(done.values())) or len(done) > manifest.receipts_in(finished))):
+    if finished and (lost := next(changes.lost_shards(work.out, done.values()), None)):
+        raise TigerError(
+            f"{work.out}/{lost}.tar or its index is missing or cut short. Restore it; or delete manifest.json there, "
+            "and the same command makes that shard again."
+        )
+    more = finished and (len(still_failing(done.values())) or len(done) > manifest.receipts_in(finished))
+    if finished and (work.adopted or not (retry and more)):
         log.info("%s already holds these %s samples.", work.out, f"{finished['samples']:,}")
         return finished
     with lease.leased(work.out):
         done, finished = work.so_far()  # the folder's last holder may have gone on meanwhile
+        for name in list(changes.lost_shards(work.out, done.values())):
+            del done[name]
         _write_parts(work, done)
         marks = read_marks(work.out, done)
         unwanted = placeholders.find(marks.values(), work.source.downloads)
@@ -57,11 +66,13 @@ def _write_parts(work: Plan, done: dict[str, Receipt]) -> None:
     options = replace(work.options, fetching=replace(fetching, per_host=max(1, fetching.per_host // pool.size)))
     lookup = work.table.build(f"{work.out}/index/captions") if work.table else None
     if retries:
-        log.info("%s links failed before for reasons that may pass, and are tried again.", f"{len(failing):,}")
+        log.info("%s links failed before for transient reasons, and are tried again.", f"{len(failing):,}")
     jobs = _jobs(work, set(done), retries, failing)
     with (
         Progress("Sharding", "shard", len(done) + left, len(done)) as progress,
-        closing(pool.each(PartWriter(work.out, options, pool.threads, lookup), jobs)) as receipts,
+        closing(
+            pool.each(PartWriter(work.out, Selection(options, work.source.root), pool.threads, lookup), jobs)
+        ) as receipts,
     ):
         rows, samples = totals(done.values())
         progress.show(len(done))
@@ -69,8 +80,10 @@ def _write_parts(work: Plan, done: dict[str, Receipt]) -> None:
             done[receipt.name] = receipt
             rows, samples = rows + receipt.new_rows, samples + receipt.samples
             progress.show(len(done), note=f"{samples:,} samples, {samples / max(rows, 1):.0%} of the rows")
-            if receipt.name in work.digests:
+            if receipt.name in work.digests and work.source.downloads:  # an outage shows in the newest shard
                 manifest.check_yield(work, [receipt])
+            elif receipt.name in work.digests and samples < fetching.min_yield * rows:
+                manifest.check_yield(work, list(done.values()))
 
 
 def _jobs(work: Plan, done: set[str], retries: list[str], failing: np.ndarray) -> Iterator[tuple[Part, str, str, bool]]:
@@ -98,7 +111,8 @@ def _clear_unfinished(work: Plan, done: dict[str, Receipt], names: list[str]) ->
         begun = {file.partition(".")[0] for folder in (work.out, f"{work.out}/index") for file in storage.names(folder)}
         for name in begun.intersection(storage.read_versioned(marker, FORMAT)["shards"]) - done.keys():
             remove_shard(work.out, name)
-    storage.write_json(marker, {"format": FORMAT, "shards": sorted({*names, *done})})
+    reader = {} if earlier.is_earlier(work.out) else {"reader": earlier.READER}
+    storage.write_json(marker, {"format": FORMAT, **reader, "shards": sorted({*names, *done})})
 
 
 def _take_out(out: str, unwanted: np.ndarray, marks: dict[str, np.ndarray], done: dict[str, Receipt]) -> None:

@@ -5,6 +5,7 @@ import json
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -26,6 +27,8 @@ BLANK_SUM = sum(BLANK[136:148] + b" " * 8 + BLANK[156:])  # its checksum counts 
 
 # One record a sample in `index/NAME.idx`. The `.json` follows the `.jpg`; the checksum is of both.
 INDEX = np.dtype([("jpg_at", "<u8"), ("jpg_size", "<u4"), ("json_size", "<u4"), ("crc32", "<u4")])
+# One record a sample in `index/NAME.marks`, as the shard was first written. Each field is a short hash, or 0 for none.
+MARKS = np.dtype([("picture", "<u8"), ("origin", "<u8"), ("by_key", "<u8"), ("recaptioned", "?")])
 INDEX_HELD = 2**16  # samples. Fewer are read in short runs, where asking for the index each time would cost most
 
 
@@ -35,6 +38,20 @@ def tar_path(root: str, name: str) -> str:
 
 def index_path(root: str, name: str) -> str:
     return f"{root}/index/{name}.idx"
+
+
+def marks_path(root: str, name: str) -> str:
+    return f"{root}/index/{name}.marks"
+
+
+def sums_path(root: str, name: str) -> str:
+    """The file with two 8-byte hashes for each row of the shard's part: of its image's file, and of its text."""
+    return f"{root}/index/{name}.sums"
+
+
+def files_path(root: str, name: str) -> str:
+    """The file with an 8-byte hash of each sample's original file."""
+    return f"{root}/index/{name}.files"
 
 
 def _span(size: int) -> int:
@@ -50,7 +67,7 @@ class Sample:
 
 
 class _Hashing:
-    """A file that is written or read once, from its start."""
+    """Wraps a file, and hashes all that is written to it or read from it."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.hash, self.size = file, hashlib.sha256(), 0
@@ -87,7 +104,7 @@ def write_shard(samples: Iterable[Sample], root: str, name: str) -> dict[str, An
 
 
 def _header(name: str, size: int) -> bytes:
-    """`TarInfo.tobuf`, which would take a twentieth of a small image's time."""
+    """The same bytes as `TarInfo.tobuf`, which would take a twentieth of a small image's time."""
     start = name.encode().ljust(100, b"\0") + BLANK[100:124] + b"%011o\0" % size
     return start + BLANK[136:148] + b"%06o\0 " % (sum(start) + BLANK_SUM) + BLANK[156:]
 
@@ -126,13 +143,13 @@ def fingerprint(entries: Iterable[dict[str, Any]]) -> str:
 
 
 def is_sharded(source: str, options: Options) -> bool:
-    """So that it is used as it is, which `options` must then allow."""
-    if streams.is_web(source):
+    """Whether `source` is finished shards. Options that would change their samples are refused."""
+    if streams.is_web(source) or source.startswith("hf://"):
         return False
     root = storage.resolve(source)
     found = storage.is_file(f"{root}/manifest.json") and storage.exists(f"{root}/index")
-    if found and (options.captions or options.caption_column):
-        raise TigerError(f"{source} is sharded already. For other captions, run `tiger shard` with a new folder.")
+    if found and (flags := [*options.choices(), *(["min_size"] if options.min_size else [])]):
+        raise TigerError(f"{source} is sharded already, so --{flags[0]} cannot apply. Name the original source.")
     return found
 
 
@@ -156,8 +173,25 @@ class Shards:
         if as_of and (count := manifest.get("earlier", {}).get(as_of)):
             self.fingerprint, self._shards, self.samples = as_of, self._shards[:count], int(self._starts[count])
 
+    @property
+    def distinct(self) -> int:
+        """The number of different samples. In a weighted mixture, `samples` counts repeats."""
+        return self.samples
+
+    def image_hashes(self) -> np.ndarray:
+        """Short hashes of the samples' original files and of their stored JPEGs, as far as the shards record them."""
+        present = {f"{self.root}/index/{name}" for name in storage.names(f"{self.root}/index")}
+
+        def hashes(path: str) -> np.ndarray:
+            data = storage.read(path)
+            return np.frombuffer(data, MARKS)["picture"] if path.endswith(".marks") else np.frombuffer(data, "<u8")
+
+        paths = (path(self.root, shard["name"]) for shard in self._shards for path in (files_path, marks_path))
+        with ThreadPoolExecutor(16) as pool:
+            return np.concatenate([np.empty(0, np.uint64), *pool.map(hashes, filter(present.__contains__, paths))])
+
     def some(self, count: int) -> list[Sample]:
-        """A seeded draw, without repeats."""
+        """A seeded random choice of samples."""
         numbers = make_rng(0, Purpose.PROMPTS).choice(self.samples, min(count, self.samples), replace=False)
         samples = self.read(numbers)
         return [samples[number] for number in numbers]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 CONTEXT = 77
+MAX_CHARACTERS = 2500  # more than that many tokens can spell. The tokenizer's time is quadratic in a word's length
 _tokenizer = cache(open_clip.SimpleTokenizer)
 
 
@@ -29,6 +30,8 @@ def padded(tokens: Tensor, length: int) -> Tensor:
 
 def token_numbers(caption: str) -> list[int]:
     """CC12M's `<PERSON>`, which stands for a name, becomes a word."""
+    if len(caption) > MAX_CHARACTERS:
+        caption = " ".join(caption[: 100 * MAX_CHARACTERS].split())[:MAX_CHARACTERS]
     caption = caption.replace("<PERSON>", "person")
     # Mending the text takes most of the tokenizer's time. Plain text needs none, and no token spans a space.
     if caption.isascii() and caption.isprintable() and "&" not in caption:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import storage
 from ..data.images import square
-from ..data.sources.rows import Rejected, Row, batched
+from ..data.sources.rows import OTHER_SPLIT, Rejected, Row, batched
 from .extractors import Features
 
 BLOCK = 256  # rows whose files are in memory together, and whose features share a file of the cache
@@ -31,6 +31,7 @@ class Block:
     rejected: int
     rows: list[Row]  # the readable ones
     features: Features  # those that the cache had
+    hashes: list[int]  # of the readable ones' files, by which training images are found among them
     images: Tensor | None  # (rows, size, size, 3) bytes, if some features are still to be computed
 
 
@@ -45,7 +46,10 @@ class Reader:
     def blocks(self, rows: Iterator[Row]) -> Iterator[Block]:
         """The next block is read and decoded while the caller works on this one."""
         with ThreadPoolExecutor(THREADS) as threads, ThreadPoolExecutor(1) as ahead:
-            blocks = (self._block(batch, threads) for batch in batched(rows, BLOCK))
+            blocks = (
+                self._block(batch, threads)
+                for batch in batched((row for row in rows if row.fault != OTHER_SPLIT), BLOCK)
+            )
             coming = ahead.submit(next, blocks, None)
             while block := coming.result():
                 coming = ahead.submit(next, blocks, None)
@@ -68,8 +72,11 @@ class Reader:
                 images = torch.from_numpy(np.stack(readable))
             found["kept"] = torch.tensor([image is not None for image in decoded])
             self.store(digests, "kept", found["kept"])
-        kept = [row for row, keep in zip(rows, found.pop("kept").tolist(), strict=True) if keep]
-        return Block(digests, len(rows) - len(kept), kept, found, images)
+        kept = [
+            pair for pair, keep in zip(zip(rows, loaded, strict=True), found.pop("kept").tolist(), strict=True) if keep
+        ]
+        hashes = [int.from_bytes(digest[:8]) for _, (_, digest) in kept]
+        return Block(digests, len(rows) - len(kept), [row for row, _ in kept], found, hashes, images)
 
     def _decoded(self, row: Row) -> np.ndarray | None:
         with suppress(Rejected):
@@ -89,7 +96,8 @@ def _loaded(row: Row) -> tuple[Row, bytes]:
         data = row.read()
     except Rejected as reason:
         return row, str(reason).encode()
-    return replace(row, image=data), hashlib.sha256(data).digest() + repr(row.box).encode()
+    padded = repr(row.original).encode() if row.original else b""
+    return replace(row, image=data), hashlib.sha256(data).digest() + repr(row.box).encode() + padded
 
 
 def _cached(path: str | None) -> Tensor | None:

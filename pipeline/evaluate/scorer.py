@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import zipfile
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from .. import storage
 from ..config.schema import Config
+from ..data import overlap
 from ..data.prompts import read_prompts
 from ..data.sources.rows import Part, Source
 from ..errors import TigerError
@@ -27,6 +29,7 @@ from .pool import Pool
 from .selection import declaration
 from .worker import Embedded
 
+log = logging.getLogger(__name__)
 CHUNK = 256  # images of one job: whole batches, so that the batches are the same for any number of workers
 PAIRED_PROMPTS = 1000
 RESIZES = {
@@ -42,6 +45,7 @@ class Scorer:
     def __init__(self, config: Config, source: Source, pool: Pool, cache: str) -> None:
         self.config, self.settings, self.source, self.pool = config, config.eval, source, pool
         self.metrics, self.cache = pool.metrics, self.settings.cache or cache
+        self._overlaps: dict[str, int | None] = {}  # by the training data's fingerprint
         self.quiet = False  # whether progress is hidden, as it is beside training
         self.prompts = read_prompts(self.settings.prompts) if self.settings.prompts else None
         self.moments, self.moments_sha256 = _moments(self.settings.statistics)
@@ -67,7 +71,7 @@ class Scorer:
             return self
         config = self.config.model_copy(update={"eval": self.settings.model_copy(update={"samples": samples})})
         light = Scorer(config, self.source, self.pool, self.cache)
-        light.reference, light.quiet = self.reference, self.quiet
+        light.reference, light.quiet, light._overlaps = self.reference, self.quiet, self._overlaps
         return light
 
     @cached_property
@@ -107,7 +111,23 @@ class Scorer:
         pairs = {key: (rows[: len(twice)], rows[len(texts) :]) for key, rows in features.items()}
         generated = {key: rows[: len(texts)] for key, rows in features.items()}
         scores = self._measure(generated, self._text, self._distractors, pairs)
-        return {"scores": scores, "protocol": {**protocol, "checkpoint": checkpoint.path, "step": checkpoint.step}}
+        result = {"scores": scores, "protocol": {**protocol, "checkpoint": checkpoint.path, "step": checkpoint.step}}
+        return result | ({"overlap": count} if (count := self._overlap(checkpoint)) else {})
+
+    def _overlap(self, checkpoint: Checkpoint) -> int | None:
+        """How many of the reference's images the checkpoint's run was trained on. None if that is not known."""
+        run, inside, _ = checkpoint.path.rpartition("/checkpoints/")
+        if not inside:
+            return None
+        if (data := checkpoint.record["data"]["fingerprint"]) not in self._overlaps:
+            self._overlaps[data] = overlap.count(self.reference.hashes, run, data)
+            if count := self._overlaps[data]:
+                log.warning(
+                    "%s of the %s reference images are in the training data, so the scores reward copying them.",
+                    f"{count:,}",
+                    f"{len(self.reference.hashes):,}",
+                )
+        return self._overlaps[data]
 
     def cost(self, checkpoint: Checkpoint) -> dict[str, float]:
         """The other columns of the paper's Table 2."""
@@ -205,6 +225,7 @@ class Scorer:
             [name for part in found for name in part.sources],
             [texts for part in found for texts in part.captions],
             joined(part.features for part in found),
+            [image for part in found for image in part.hashes],
         )
 
     def _check_reference(self, count: int) -> None:

@@ -3,10 +3,11 @@
 import re
 from collections import defaultdict
 
-from ... import storage
 from ...errors import TigerError
+from ...storage import streams
+from . import json_tables, text
 from .rows import Listing, Source, in_parts
-from .splits import Wanted, label
+from .wanted import Wanted
 
 
 def find(listing: Listing, wanted: Wanted) -> Source | None:
@@ -20,15 +21,16 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
         raise TigerError(
             f"{listing.root} has COCO's captions but no folder {' or '.join(files)}. Name the folder with both."
         )
-    chosen = wanted.choose(files.keys() & folders.keys(), listing.root)
+    choice = wanted.splitter.choose(files.keys() & folders.keys(), listing.root, "folder")
     rows = []
-    for split in chosen:
+    for split in choice.taken:
         path = listing.path(files[split])
-        document, captions = storage.read_json(path), defaultdict(list)
+        data, captions = streams.read(path), defaultdict(list)
         try:
+            document = json_tables.parsed(text.decoded(data, path))
             for annotation in document["annotations"]:
                 captions[annotation["image_id"]].append(annotation["caption"])
             rows += [listing.row(f"{folders[split]}/{i['file_name']}", captions[i["id"]]) for i in document["images"]]
-        except (KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise TigerError(f"{path} is not in COCO's caption format ({error!r}). Download it again.") from None
-    return Source("coco", label(chosen), in_parts(rows))
+    return Source("coco", choice.label, in_parts(rows), left_out=choice.left_out)

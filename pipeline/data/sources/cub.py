@@ -3,13 +3,14 @@
 import io
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 from ... import storage
 from ...errors import TigerError
-from .folders import lines_of
+from . import text
 from .rows import Box, Listing, Source, in_parts
-from .splits import Wanted, label
+from .wanted import Wanted
 
 BOXES = "CUB_200_2011/bounding_boxes.txt"
 
@@ -22,17 +23,27 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
     pickles = {match[1].lower(): match[0] for match in matches if match}
     if not pickles:
         raise TigerError(f"{listing.path(top)} has CUB but no train/filenames.pickle. Unpack AttnGAN's `birds` there.")
-    chosen = wanted.choose(pickles, listing.root)
+    choice = wanted.splitter.choose(list(pickles), listing.root, "list")
     boxes = _boxes(listing.path(f"{top}CUB_200_2011"))
-    names = [str(name) for split in chosen for name in read_plain_pickle(listing.path(pickles[split]))]
+    names = [str(name) for split in choice.taken for name in read_plain_pickle(listing.path(pickles[split]))]
     if unboxed := [name for name in names if f"{name}.jpg" not in boxes]:
         raise TigerError(f"{listing.path(top + BOXES)} has no box for {unboxed[0]}. Download CUB again.")
-    texts = lines_of(listing, [f"{top}text/{name}.txt" for name in names])
+    texts = _lines_of(listing, [f"{top}text/{name}.txt" for name in names])
     rows = (
         listing.row(f"{top}CUB_200_2011/images/{name}.jpg", captions, boxes[f"{name}.jpg"])
         for name, captions in zip(names, texts, strict=True)
     )
-    return Source("cub", label(chosen), in_parts(rows))
+    return Source("cub", choice.label, in_parts(rows), left_out=choice.left_out)
+
+
+def _lines_of(listing: Listing, names: list[str]) -> list[list[str]]:
+    """Each text file's lines; none for a file that is missing."""
+
+    def lines(name: str) -> list[str]:
+        return text.decoded(storage.read(listing.path(name)), name).splitlines() if listing.sizes.get(name) else []
+
+    with ThreadPoolExecutor(1 if storage.is_local(listing.root) else 32) as pool:
+        return list(pool.map(lines, names))
 
 
 class _DataOnly(pickle.Unpickler):

@@ -9,7 +9,9 @@ from itertools import chain, islice
 from typing import Any
 
 from ...errors import TigerError
-from .columns import URL, Columns, among
+from ...storage import streams
+from .columns import CAPTION, FILE, URL, Columns, Record, among, listed, plain
+from .rows import IMAGE_SUFFIXES
 
 SEPARATORS = "\t,;|"
 HEADER_LINES = 20  # how far below a title the header may be
@@ -17,13 +19,12 @@ SAMPLE_LINES = 2000  # from which the form of the file is judged
 CELL_LINES = 200  # that one quoted cell of a TSV file may take
 OVERFULL = {"more cells than the header": True}  # stands in for such a row's caption
 ADDRESS = re.compile(r"\s*https?://", re.IGNORECASE)
+IMAGE_NAME = re.compile(rf"[^\t]*\.({'|'.join(sorted(IMAGE_SUFFIXES))})(#\d+)?\s*$", re.IGNORECASE)
 # To a CSV reader, a caption that opens with a quote swallows the rows below it. So in a TSV file, quotes count only
 # around a whole cell, and never around both a tab and a line break.
 TSV_CELL = re.compile(
     r"""(?:"(?P<quoted>(?:[^"\t]|"")*+|(?:[^"\r\n]|"")*+)"|(?P<bare>[^\t\r\n]*))(?P<end>\t|\r\n?|\n|\Z)"""
 )
-
-Pair = tuple[int, Any, Any]  # a row's line, what names its image, and its captions
 
 
 @dataclass(frozen=True)
@@ -32,24 +33,26 @@ class _Form:
     separator: str
     header: list[str] | None
     name: int
-    caption: int
+    caption: int | None
 
 
-def pairs(lines: Iterator[str], path: str, columns: Columns) -> Iterator[Pair]:
+def records(lines: Iterator[str], path: str, columns: Columns) -> Iterator[Record]:
     sample = list(islice(lines, SAMPLE_LINES))
     form = _with_header(sample, path, columns) or _without_header(sample, path, columns)
     name, caption, header, number = form.name, form.caption, form.header, form.start
-    width = len(header) if header else max(name, caption) + 1
+    width = len(header) if header else 2
+    kept = [(plain(column), header.index(column)) for column in columns.kept(header)] if header else []
     try:
         for end, cells in _split(sample[form.start :], lines, form.separator):
             start, number = number + 1, form.start + end
             if len(cells) != width:
                 if any(cell.strip() for cell in cells[width:]):
-                    yield start, cells[name], OVERFULL
+                    yield start, cells[name], OVERFULL, {key: cells[place] for key, place in kept}
                     continue
                 cells = (cells + [""] * width)[:width]
             if cells != header and (cells[name].strip() or any(cell.strip() for cell in cells)):
-                yield start, cells[name], cells[caption]
+                fields = {key: cells[place] for key, place in kept} if kept else {}
+                yield start, cells[name], None if caption is None else cells[caption], fields
     except csv.Error as error:
         raise TigerError(
             f"{path}, line {number + 1}, has a stray quote ({error}). Double the quotes in a caption."
@@ -110,34 +113,49 @@ def _with_header(sample: list[str], path: str, columns: Columns) -> _Form | None
         (not columns.captions_in(cells), len(cells) < 2, top, separator, cells)
         for top, line in enumerate(sample[:HEADER_LINES])
         for separator in SEPARATORS
-        if among(cells := _cells(line, separator), columns.names) and not any(map(ADDRESS.match, cells))
+        if among(cells := _cells(line, separator), columns.names or CAPTION) and not any(map(ADDRESS.match, cells))
     ]
     if not found:
         return None
     *_, top, separator, header = min(found)
     name, caption = columns.pick(header, path)
-    return _Form(top + 1, separator, header, header.index(name), header.index(caption))
+    return _Form(top + 1, separator, header, header.index(name), header.index(caption) if caption else None)
 
 
 def _without_header(sample: list[str], path: str, columns: Columns) -> _Form:
-    """A URL and a caption, in either order."""
-    shapes: Counter[tuple[str, int, int]] = Counter()  # the separator, the URL's column, and the number of cells
-    for separator in SEPARATORS if set(URL) <= set(columns.names) and not columns.caption else "":
+    """Two columns in either order: a caption, and a URL or an image's file name."""
+    shapes: Counter[tuple[str, int, int]] = Counter()  # the separator, the name's column, and the number of cells
+    urls = sum("://" in line for line in sample)
+    by_url = set(URL) <= set(columns.names) and urls
+    is_name = (ADDRESS if by_url else IMAGE_NAME).match
+    for separator in SEPARATORS if (by_url or set(FILE) <= set(columns.names)) and not columns.caption else "":
         for line in sample:
             cells = _cells(line, separator)
-            places = [place for place, cell in enumerate(cells) if ADDRESS.match(cell)]
+            places = [place for place, cell in enumerate(cells) if is_name(cell)]
             if len(cells) > 1 and len(places) == 1 and "\t" not in cells[places[0]]:
                 shapes[separator, places[0], len(cells)] += 1
     # In a list of bare URLs, the few with a comma are not a URL and a caption.
-    if not shapes or 2 * max(shapes.values()) < sum("://" in line for line in sample):
-        wanted = "column `text`" if columns.usual == "text" else f"columns `{columns.usual}` and `text`"
-        raise TigerError(f"{path} has no header with the {wanted}. Add one.")
+    if not shapes or 2 * max(shapes.values()) < (urls if by_url else sum(bool(line.strip()) for line in sample)):
+        raise _no_header(sample, path, columns)
     # Only a tab cannot be part of a URL.
     (best, count), *others = sorted(shapes.items(), key=lambda item: (-item[1], item[0][0] != "\t"))
     separator, place, width = best
     tied = separator != "\t" and any(n == count and shape[2] == 2 for shape, n in others)
-    if width > 2 or tied:
-        raise TigerError(f"The columns of {path} are unclear. Add a header that names `url` and `text`.")
+    other_header = not by_url and not any(map(is_name, _cells(sample[0], separator)))
+    if width > 2 or tied or other_header:
+        raise _no_header(sample, path, columns)
     rows = (_cells(line, separator) for line in sample)
-    start = next(i for i, cells in enumerate(rows) if sum(map(bool, cells)) > 1 or any(map(ADDRESS.match, cells)))
+    start = next(i for i, cells in enumerate(rows) if sum(map(bool, cells)) > 1 or any(map(is_name, cells)))
     return _Form(start, separator, None, place, 1 - place)
+
+
+def _no_header(sample: list[str], path: str, columns: Columns) -> TigerError:
+    first = max((_cells(line, separator) for line in sample[:1] for separator in SEPARATORS), key=len, default=[])
+    found = f"Its first row has: {listed(streams.redacted(cell) for cell in first)}."
+    if not columns.names:
+        return TigerError(f"{path} has no header with the column `text` or `prompt`. {found} Add a header.")
+    flag = "--url_column" if columns.usual == "url" else "--file_column"
+    return TigerError(
+        f"{path} has no header with the columns `{columns.usual}` and `text`. {found} "
+        f"Add a header, or name its columns with {flag} and --caption_column."
+    )

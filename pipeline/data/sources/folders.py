@@ -1,74 +1,103 @@
-"""Folders of images, captioned by Hugging Face's metadata files or by a `.txt` beside each."""
+"""Folders and zips of images, captioned by tables or by a text file each."""
 
+import os
 import posixpath
-from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from ... import storage
 from ...errors import TigerError
 from ...storage import streams
-from .columns import FILE, Columns
-from .rows import IMAGE_SUFFIXES, Listing, Source, in_parts, suffix
-from .splits import Wanted, label, split_in
-from .tables import read_captions
+from .catalog import is_metadata
+from .contents import Contents
+from .pairing import is_image, normal
+from .rows import File, Listing, Row, Source, Tree, Zipped, in_parts, suffix, visible
+from .tables import read_captions, table_kind
 from .tars import is_tar
+from .wanted import Wanted
+from .zips import Zips
 
-METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
+HOW = "Add a .txt for each, or a table with `file_name` and `text`; or give --captions or --caption_template."
 
 
 def find(listing: Listing, wanted: Wanted) -> Source | None:
-    images = [name for name in listing.sizes if suffix(name) in IMAGE_SUFFIXES]
-    if not images or streams.is_web(listing.root):
+    if not any(is_image(name) or suffix(name) == "zip" for name in listing.sizes):
         return None
-    tables = [name for name in listing.sizes if posixpath.basename(name).lower() in METADATA]
-    tables = [name for name in tables if suffix(name) != "parquet"] or tables  # beside text, it is a copy
-    texts = {_stem(name): name for name in listing.sizes if suffix(name) == "txt"}
-    captioned = bool(tables) or any(_stem(name) in texts for name in images)
     archives = [name for name in listing.sizes if is_tar(name)]
-    if not captioned and (archives or any(suffix(name) == "parquet" for name in listing.sizes)):
+    with Zips() as zips:
+        zipped = {} if archives else _zipped(listing, zips)
+        contents = Contents(_tree(listing, zipped, zips), wanted)
+        rows = _rows(contents, listing, zipped)
+    if not contents.pairs.images:
+        return None
+    captioned = next((row for row in rows if row.image and (row.captions or row.fault)), None)
+    if not captioned and (archives or _has_columnar(listing, contents)):
         return None  # a stray preview among them
-    if archives:
+    if captioned and archives:
         raise TigerError(
-            f"{listing.root} holds both tars ({archives[0]}) and captioned images ({images[0]}). "
+            f"{listing.root} holds both tars ({archives[0]}) and captioned images ({captioned.source}). "
             "Name a folder that holds only one of the two."
         )
-    if not captioned and wanted.needs_captions:
+    if not any(row.captions or row.fault for row in rows) and wanted.needs_captions:
         raise TigerError(
-            f"The images in {listing.root} have no captions. "
-            "Put a .txt beside each, or a metadata.jsonl or metadata.csv with `file_name` and `text`."
+            " ".join([f"The images in {listing.root} have no captions.", *contents.catalog.refusals[:3], HOW])
         )
-    captions = _from_tables(listing, tables, Columns(FILE, "file_name", wanted.caption_column))
-    splits = {name: split_in(name.split("/")[:-1]) for name in [*images, *captions]}
-    chosen = wanted.choose(splits.values(), listing.root)
-    names = [name for name, split in splits.items() if split in chosen]
-    beside = [name for name in names if name not in captions and _stem(name) in texts]
-    captions.update(zip(beside, lines_of(listing, [texts[_stem(name)] for name in beside]), strict=True))
-    return Source("folder", label(chosen), in_parts(listing.row(name, captions.get(name, ())) for name in names))
+    return _source(contents, rows, listing, wanted)
 
 
-def lines_of(listing: Listing, names: Sequence[str]) -> list[list[str]]:
-    """Each text file's lines; none for a file that is missing."""
+def from_tables(listing: Listing, tables: Sequence[str], wanted: Wanted) -> Source:
+    """The images that the user's own tables list: below the tables' folder, or wherever a local path leads."""
+    if streams.is_web(listing.root):
+        raise TigerError(f"{listing.path(tables[0])} lists files, not URLs. Download it with its images.")
+    sizes = storage.sizes(listing.root) | {name: listing.sizes[name] for name in tables}
+    for table in tables if storage.is_local(listing.root) else ():
+        for given, _, _ in read_captions(listing.path(table), wanted.file_columns):
+            name = normal(posixpath.join(posixpath.dirname(table), given.strip()))
+            if name.startswith(("/", "../")) and is_image(name) and os.path.isfile(listing.path(name)):
+                sizes[name] = os.path.getsize(listing.path(name))
+    listing = replace(listing, sizes=sizes)
+    with Zips() as zips:
+        zipped = _zipped(listing, zips)
+        contents = Contents(_tree(listing, zipped, zips), wanted, tables)
+        return _source(contents, _rows(contents, listing, zipped), listing, wanted)
 
-    def lines(name: str) -> list[str]:
-        return storage.read_text(listing.path(name)).splitlines() if name in listing.sizes else []
 
-    if storage.is_local(listing.root):
-        return list(map(lines, names))
-    with ThreadPoolExecutor(32) as pool:
-        return list(pool.map(lines, names))
+def _source(contents: Contents, rows: list[Row], listing: Listing, wanted: Wanted) -> Source:
+    choice = wanted.splitter.choose((row.split for row in rows), listing.root, "rows", contents.doubtful)
+    parts = in_parts(row for row in rows if row.split in choice.taken)
+    return Source("folder", choice.label, parts, left_out=choice.left_out)
 
 
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0]
+def _has_columnar(listing: Listing, contents: Contents) -> bool:
+    names = set(listing.sizes) - set(contents.catalog.tables)
+    return any(table_kind(name) in ("parquet", "arrow") and not is_metadata(name) for name in names)
 
 
-def _from_tables(listing: Listing, tables: list[str], columns: Columns) -> dict[str, list[str]]:
-    """An image's captions from all the rows that name it. Windows users' names may differ in case and slashes."""
-    by_lower_case = {name.lower(): name for name in listing.sizes}
-    captions: dict[str, list[str]] = defaultdict(list)
-    for table in tables:
-        for file_name, texts in read_captions(listing.path(table), columns):
-            name = posixpath.normpath(posixpath.join(posixpath.dirname(table), file_name.strip().replace("\\", "/")))
-            captions[name if name in listing.sizes else by_lower_case.get(name.lower(), name)] += texts
-    return dict(captions)
+def _zipped(listing: Listing, zips: Zips) -> dict[str, tuple[Zipped, int]]:
+    """The files inside zips, named `images.zip/a.jpg`, without those that are also there unpacked."""
+    archives = [name for name in listing.sizes if suffix(name) == "zip"]
+    unpacked = {(posixpath.basename(name), size) for name, size in listing.sizes.items()} if archives else set()
+    found = {}
+    for archive in archives:
+        sizes = zips.sizes(path := listing.path(archive))
+        for name in filter(visible(sizes), sizes):
+            if (posixpath.basename(name), sizes[name]) not in unpacked:
+                found[f"{archive}/{name}"] = (Zipped(path, name), sizes[name])
+    return found
+
+
+def _tree(listing: Listing, zipped: dict[str, tuple[Zipped, int]], zips: Zips) -> Tree:
+    def read(file: File) -> bytes:
+        if file.name in zipped:
+            return zips.read(*zipped[file.name][0])
+        return streams.read(listing.path(file.name)) if file.size else b""
+
+    files = [File(*item) for item in listing.sizes.items()] + [File(name, size) for name, (_, size) in zipped.items()]
+    return Tree(files, read, listing.path, zipped.__contains__, streams.is_remote(listing.root) and not zipped)
+
+
+def _rows(contents: Contents, listing: Listing, zipped: dict[str, tuple[Zipped, int]]) -> list[Row]:
+    def image(name: str) -> Zipped | str:
+        return zipped[name][0] if name in zipped else listing.path(name)
+
+    return [replace(row, image=image(file.name), size=file.size) if file else row for file, row in contents.rows()]

@@ -1,8 +1,9 @@
-"""Lists the files that a source's name stands for: a folder, a file, a glob or brace pattern, or an HTTP address."""
+"""Lists the files that a source's name stands for: a folder, a file, a pattern, an HTTP address or the hub."""
 
 import posixpath
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import islice
 
@@ -11,13 +12,17 @@ from braceexpand import braceexpand
 from ... import storage
 from ...errors import TigerError
 from ...storage import streams
+from . import hub
 from .rows import Listing
 
 MAX_NAMES = 200_000  # that braces may stand for
 GLOB = re.compile(r"[*?[]")
 
 
-def locate(path: str) -> Listing:
+def locate(path: str, ask_hub: bool = True) -> Listing:
+    """Without `ask_hub`, an HTTP address on the hub is treated like any other."""
+    if (ask_hub or not streams.is_web(path)) and (named := hub.parse(path)):
+        return _on_the_hub(*named)
     if streams.is_web(path):
         return _on_the_web(path)
     path = storage.resolve(path)
@@ -31,7 +36,19 @@ def locate(path: str) -> Listing:
         raise TigerError(f"There is no {path}. Check the path.")
     patterns = _expand(path[len(root) + 1 :])
     depth = None if "**" in path else max(pattern.count("/") for pattern in patterns) + 1
-    sizes, found = storage.sizes(root, depth), set[str]()
+    return _matching(Listing(root, storage.sizes(root, depth)), patterns)
+
+
+def _on_the_hub(repo: str, revision: str, path: str) -> Listing:
+    folder = _fixed_part(path, r"[*?[{]|$")
+    found, rest = hub.listing(repo, revision, folder), path[len(folder) :].lstrip("/")
+    if any(name.startswith(f"{rest}/") for name in found.sizes):
+        return hub.listing(repo, revision, path)
+    return _matching(found, _expand(rest)) if rest else found
+
+
+def _matching(listing: Listing, patterns: list[str]) -> Listing:
+    root, sizes, found = listing.root, listing.sizes, set[str]()
     for pattern in patterns:
         globbed = pattern not in sizes and GLOB.search(pattern)
         parts = pattern.split("/")
@@ -39,7 +56,7 @@ def locate(path: str) -> Listing:
         if not names:
             raise TigerError(f"There is no {root}/{pattern}. Fetch it, or correct the pattern.")
         found.update(names)
-    return Listing(root, {name: sizes[name] for name in sorted(found)}, named=True)
+    return replace(listing, sizes={name: sizes[name] for name in sorted(found)}, named=True)
 
 
 def _on_the_web(address: str) -> Listing:

@@ -1,16 +1,22 @@
-"""Webdataset tars: neighbouring files with one stem are one sample."""
+"""Tars, whether webdataset or plain `tar` wrote them. Each is indexed first, so its files may come in any order."""
 
+import gzip
 import hashlib
-import json
+import posixpath
+import shutil
 import tarfile
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, Self
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO, Self
 
 from ...storage import streams
-from .rows import IMAGE_SUFFIXES, MAX_BYTES, Listing, Row, Source, real_captions, suffix
-from .splits import Wanted, label
+from .contents import Contents
+from .pairing import is_image, stem
+from .rows import MAX_BYTES, OTHER_SPLIT, File, Listing, Row, Source, Tree, suffix, visible
+from .splits import OUTSIDE, Choice, splits_by_name
+from .wanted import Wanted
 
 MAX_PADDING = 2**20  # zeros after the last file; more is the hole that an unfinished download leaves
 
@@ -25,8 +31,12 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
         names = list(listing.sizes)
     if not names:
         return None
-    chosen, names = wanted.choose_files(names, listing.root)
-    return Source("webdataset", label(chosen), [Tar(listing.path(name), name, listing.sizes[name]) for name in names])
+    choice = Choice((OUTSIDE,), {})  # until the tars are read, which may have splits inside
+    if set(splits_by_name(names, images=False)[0].values()) != {OUTSIDE}:
+        choice, names = wanted.splitter.choose_files(names, listing.root)
+        wanted = replace(wanted, splitter=wanted.splitter.inside(choice))
+    parts = [Tar(listing.path(n), n, listing.sizes[n], wanted, len(names) == 1, listing.ids.get(n)) for n in names]
+    return Source("webdataset", choice.label, parts, left_out=choice.left_out | listing.loose_images())
 
 
 def _starts_as_tar(path: str) -> bool:
@@ -52,62 +62,74 @@ class Tar:
     path: str
     name: str
     size: int
+    wanted: Wanted
+    alone: bool  # it is the source's only tar
+    content_id: str | None  # the hub's digest of it, which saves a request
 
     def digest(self) -> str:
-        return hashlib.sha256(f"{self.name}\0{self.size}\0".encode() + streams.head(self.path, 2**16)).hexdigest()
+        start = self.content_id.encode() if self.content_id else streams.head(self.path, 2**16)
+        return hashlib.sha256(f"{self.name}\0{self.size}\0".encode() + start).hexdigest()
+
+    def files(self) -> list[str]:
+        return [self.path]
 
     def count(self) -> int:
-        return sum(1 for _ in self.rows())
+        return sum(row.fault != OTHER_SPLIT for row in self.rows(images=False))
 
-    def rows(self) -> Iterator[Row]:
-        for stem, members in groupby(self._members(), key=lambda member: member[0]):
-            files = list(members)
-            images = [file for file in files if suffix(file[1]) in IMAGE_SUFFIXES]
-            captions, url = _described({kind: data for _, kind, _, data in files})
-            for _, kind, size, data in images:
-                yield Row(f"{self.name}/{stem}.{kind}", captions, data, size, key=stem, url=url)
-            if captions and not images:
-                yield Row(f"{self.name}/{stem}", captions, None, key=stem, url=url)
+    def rows(self, images: bool = True) -> Iterator[Row]:
+        with self._seekable() as archive:
 
-    def _members(self) -> Iterator[tuple[str, str, int, bytes]]:
-        """Each file's stem, lower-case suffix, size and bytes."""
+            def read(file: File) -> bytes:
+                archive.seek(file.at)
+                return archive.read(file.size) if file.size else b""
+
+            tree = Tree(self._index(archive), read, lambda name: f"{self.path}/{name}", lambda _: True, False)
+            contents = Contents(tree, self.wanted)
+            taken = self._splits(contents)
+            for file, row in contents.rows():
+                name = f"{stem(row.source)}.{suffix(row.source)}" if is_image(row.source) else row.source
+                changes: dict[str, Any] = {"source": f"{self.name}/{name}", "key": name}
+                if row.split not in taken:
+                    changes["fault"] = OTHER_SPLIT
+                elif images and file and file.at:
+                    changes |= {"image": read(file) if file.size <= MAX_BYTES else b"", "size": file.size}
+                yield replace(row, **changes)
+
+    def _splits(self, contents: Contents) -> tuple[str, ...]:
+        found = {row.split for _, row in contents.rows()}
+        return self.wanted.splitter.choose_in_archive(found, self.path, self.alone, contents.doubtful)
+
+    @contextmanager
+    def _seekable(self) -> Iterator[BinaryIO]:
+        """A remote or compressed tar is streamed once, into a temporary file."""
+        with streams.unpacked(self.path) as file:
+            if not streams.is_remote(self.path) and not isinstance(file, gzip.GzipFile):
+                yield file
+                return
+            with tempfile.TemporaryFile(prefix="tiger-") as copy:
+                shutil.copyfileobj(file, copy, streams.BUFFER)
+                copy.seek(0)
+                yield copy
+
+    def _index(self, file: BinaryIO) -> list[File]:
+        """A link gets the place of its target, or none if that is not in the tar."""
+        files, links = list[File](), {}
         try:
-            with (
-                streams.unpacked(self.path) as file,
-                tarfile.open(fileobj=file, mode="r|*", tarinfo=_StrictHeader, bufsize=2**16) as tar,
-            ):
-                archive: Any = tar
-                while member := archive.next():
-                    archive.members.clear()
-                    stem, _, kind = member.name.rpartition(".")
-                    if member.isfile() and stem and not member.name.rpartition("/")[2].startswith("."):
-                        data = archive.extractfile(member).read() if member.size <= MAX_BYTES else b""
-                        yield stem, kind.lower(), member.size, data
-                rest = archive.fileobj.read(MAX_PADDING)
-                if len(rest) == MAX_PADDING or rest.strip(b"\0"):
-                    raise tarfile.ReadError("there is more after its end")
+            archive: Any = tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader)
+            while member := archive.next():
+                archive.members.clear()
+                if member.islnk() or member.issym():
+                    folder = posixpath.dirname(member.name) if member.issym() else ""
+                    links[len(files)] = posixpath.normpath(posixpath.join(folder, member.linkname))
+                if member.isfile() or len(files) in links:
+                    files.append(File(member.name, member.size, member.offset_data))
+            rest = file.read(MAX_PADDING)
+            if len(rest) == MAX_PADDING or rest.strip(b"\0"):
+                raise tarfile.ReadError("there is more after its end")
         except tarfile.TarError as error:
             raise streams.cut_short(self.path, error) from None
-
-
-def _described(files: dict[str, bytes]) -> tuple[tuple[str, ...], str | None]:
-    """The captions, and the URL if the JSON has one.
-
-    Captions are the JSON's `captions`, as in our own shards; else the `.txt`; else the JSON's `caption` or `text`.
-    """
-    try:
-        record = json.loads(files.get("json", b"{}"))
-    except ValueError:
-        record = {}
-    record = record if isinstance(record, dict) else {}
-    try:
-        text = files.get("txt", b"").decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = ""
-    url = next(
-        (url for url in map(record.get, ("url", "source")) if isinstance(url, str) and streams.is_web(url)), None
-    )
-    for found in (record.get("captions"), [text], [record.get("caption")], [record.get("text")]):
-        if isinstance(found, list) and (captions := real_captions(c for c in found if isinstance(c, str))):
-            return captions, url
-    return (), url
+        targets = {posixpath.normpath(f.name): f for i, f in enumerate(files) if i not in links} if links else {}
+        for i, target in links.items():
+            files[i] = targets.get(target, File("", 0))._replace(name=files[i].name)
+        is_visible = visible([file.name for file in files])
+        return [file for file in files if is_visible(file.name)]

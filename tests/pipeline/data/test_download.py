@@ -59,7 +59,7 @@ def test_every_link_is_a_sample_or_has_its_reason_and_only_passing_faults_are_tr
         "flaky": lambda r: r.answer(JPEG, 200 if web.asked.count("/flaky") > 2 else 500),
         "moved": moved("7.jpg"),
         "other": tagged("otherbot: noindex, noai"),
-        "a%2Fb,c?sig=%7E%3D": JPEG,
+        "a%2Fb,c?q=%7E%3D": JPEG,
     }
     web.pages = {f"/{name}": page for name, page in (good | {name: case[0] for name, case in bad.items()}).items()}
     odd = {f"ftp://127.0.0.1:{web.server_port}/1.jpg": "bad URL", "http://[": "bad URL", "photo.jpg": "bad URL"}
@@ -150,7 +150,7 @@ def test_a_host_that_never_answers_is_given_up(web, tmp_path):
     assert len(web.asked) <= 10
 
 
-def test_after_an_outage_a_rerun_fetches_only_what_failed_and_changes_no_shard(web, tmp_path, monkeypatch):
+def test_after_an_outage_a_rerun_fetches_only_what_failed_and_changes_no_shard(web, tmp_path, monkeypatch, no_ray):
     monkeypatch.setattr(lists, "PART_ROWS", 4)
     web.pages = {f"/{n}.jpg": 503 for n in (1, 4, 5, 6, 7, 9)} | {"/2.jpg": 404}
     closed = f"http://127.0.0.1:{free_ports(1)[0]}/1.jpg"
@@ -187,3 +187,18 @@ def test_a_collapse_stops_a_long_list_early(web, tmp_path, monkeypatch):
     put(tmp_path, {"list.tsv": web.listing(f"dead{n}" for n in range(100_000))})
     assert "has collapsed" in refusal("shard", tmp_path / "list.tsv", tmp_path / "out", "--allow_private")
     assert len(web.asked) < 50_000
+
+
+def test_tokens_in_addresses_are_used_and_never_stored_or_printed(web, tmp_path):
+    web.pages = {"/a?id=1&X-Amz-Signature=hush": JPEG, "/l.csv?token=hush": b"one,two\n"}
+    listing = f"{web.url}/a?id=1&X-Amz-Signature=hush\tx\nhttp://me:hush@127.0.0.1:{web.server_port}/b?token=hush\ty\n"
+    out = fetch(tmp_path, listing)
+    assert stored(out) == [(f"{web.url}/a?id=1&X-Amz-Signature=***", ["x"])]
+    assert [name for name, data in contents(out).items() if b"hush" in data] == []
+    for name in ("l.csv", "gone.tar"):
+        assert f"{name}?token=***" in refusal("shard", f"{web.url}/{name}?token=hush", tmp_path / "other")
+
+
+def test_a_long_response_header_is_no_failure(web, tmp_path):
+    web.pages["/a"] = lambda request: request.answer(JPEG, headers={"Content-Security-Policy": "x" * 20_000})
+    assert reasons(fetch(tmp_path, web.listing(["a"]))) == {}

@@ -102,3 +102,44 @@ def test_a_box_is_cut_at_the_images_edge():
 def test_unusable_images_are_rejected_with_the_reason(data, reason):
     with pytest.raises(Rejected, match=reason):
         stored(data)
+
+
+def padded(size, colour="white"):
+    photo = Image.fromarray(np.asarray(image(3, size)) // 2 + 60)
+    return photo, encoded(ImageOps.pad(photo, (max(size),) * 2, color=colour), "JPEG", quality=95)
+
+
+@pytest.mark.parametrize("size", [(128, 90), (90, 128), (1024, 700)])
+@pytest.mark.parametrize(("colour", "recorded"), [("white", False), ("black", False), ("grey", True)])
+def test_padding_is_cut_off(size, colour, recorded):
+    photo, data = padded(size, colour)
+    found = Image.open(io.BytesIO(for_shard(row(data, original=size if recorded else None), 64, 64)))
+    assert found.size != (64, 64)
+    assert difference(found, ImageOps.fit(photo, found.size)) < 4
+
+
+def test_a_square_image_without_bars_is_whole():
+    product = Image.new("RGB", (128, 128), "white")
+    product.paste(RED, (24, 24))
+    assert stored(encoded(product)).size == (64, 64)
+    assert decode(row(encoded(image(0, (128, 128))), original=(640, 420))).size == (128, 128)
+
+
+def test_by_default_no_image_is_enlarged_more_than_twice():
+    assert for_shard(row(encoded(image(0, (256, 256)))), 512, None)
+    with pytest.raises(Rejected, match="too small"):
+        for_shard(row(encoded(image(0, (255, 300)))), 512, None)
+
+
+@pytest.mark.parametrize("value", [0.4, 102.0])
+def test_a_float_tiff_keeps_its_brightness(value):
+    assert difference(stored(encoded(Image.new("F", (80, 80), value), "TIFF")), np.full((64, 64, 3), 102)) < 1
+
+
+def test_a_large_image_is_converted_in_strips_to_the_same_result(monkeypatch):
+    clear = image(1, (701, 603)).convert("RGBA")
+    clear.putalpha(image(2, clear.size).convert("L"))
+    whole = stored(data := encoded(clear, compress_level=0))
+    monkeypatch.setattr("tiger_gan.pipeline.data.images.STRIP_PIXELS", 20_000)
+    assert decode(row(data), at_least=64).size == (351, 302)
+    assert difference(stored(data), whole) < 1.5

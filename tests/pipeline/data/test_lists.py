@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from tests.making import encoded, image, parquet_of, put
 from tiger_gan import TigerError
+from tiger_gan.pipeline.data.opening import open_with
+from tiger_gan.pipeline.data.options import Options
 from tiger_gan.pipeline.data.sources import open_source, parquet
 
 A, B = "http://a.invalid/1.jpg?w=1,2;3", "HTTPS://b.invalid/2"
@@ -18,7 +20,7 @@ QUOTED = '"a ""red"" café, small"'
 
 
 def rows(tmp_path, content, name="list", **options):
-    source = open_source(str(put(tmp_path, {name: content}) / name), **options)
+    source, _ = open_with(str(put(tmp_path, {name: content}) / name), Options(**options))
     found = list(source.rows())
     assert sum(part.count() for part in source.parts) == len(found)
     return [(row.source, row.fault or row.captions) for row in found]
@@ -28,6 +30,8 @@ def rows(tmp_path, content, name="list", **options):
     "content",
     [
         TSV,
+        TSV.encode("utf-16"),
+        TSV.encode("cp1252"),
         gzip.compress(TSV.encode()),
         f'a "red" café, small\t{A}\nblue; big\t{B}',
         f"\ufeffMy list\t\r\n\t\r\n{A} \t{QUOTED}\t\r\n\r\n{B}\tblue; big\t\r\n",
@@ -38,7 +42,20 @@ def rows(tmp_path, content, name="list", **options):
         "\ufeff" + "\r\n\r\n".join(json.dumps({"URL": url, "caption": text[0]}) for url, text in CLEAN),
         parquet_of({"SIZE": [1, 2], "TEXT": [text[0] for _, text in CLEAN], "URL": [A, B]}),
     ],
-    ids=["cc12m", "gzip", "cc3m", "excel tsv", "joined", "csv", "semicolons", "spreadsheet", "jsonl", "parquet"],
+    ids=[
+        "cc12m",
+        "utf-16",
+        "cp1252",
+        "gzip",
+        "cc3m",
+        "excel tsv",
+        "joined",
+        "csv",
+        "semicolons",
+        "spreadsheet",
+        "jsonl",
+        "parquet",
+    ],
 )
 def test_a_list_as_users_save_it_gives_the_clean_rows(tmp_path, content):
     assert rows(tmp_path, content) == CLEAN
@@ -71,8 +88,6 @@ def test_odd_rows_are_kept_to_be_rejected(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (TSV.encode("utf-16"), "not UTF-8"),
-        (TSV.encode("cp1252"), "not UTF-8 text, at .*caf"),
         (f"{B}\n{B},1.jpg\n{B}\n", "no header with the columns `url` and `text`"),
         (f"1\t{A}\tred\n", "Add a header"),
         (f"{B};red, small\n", "Add a header"),
@@ -84,7 +99,7 @@ def test_odd_rows_are_kept_to_be_rejected(tmp_path):
         ("x" * 2**21, "a line of over"),
         ("", "no header"),
     ],
-    ids=range(12),
+    ids=range(10),
 )
 def test_an_unclear_list_gets_the_cause(tmp_path, content, cause):
     with pytest.raises(TigerError, match=cause):

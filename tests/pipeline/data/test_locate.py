@@ -30,7 +30,7 @@ def test_patterns_name_what_a_shell_would(request, tmp_path, place):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_tars_over_http_give_the_local_shards_though_the_stream_breaks(web, tmp_path, ranges):
+def test_tars_over_http_give_the_local_shards_though_the_stream_breaks(web, tmp_path, ranges, no_ray):
     def breaking(request):
         data, asked = TARS[request.path[1:].partition("?")[0]], request.headers.get("Range")
         start = int(asked[6:-1]) if asked else 0

@@ -8,6 +8,7 @@ from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.data import placeholders
 from tiger_gan.pipeline.data.sources import lists
 
+pytestmark = pytest.mark.usefixtures("no_ray")
 SORRY = encoded(image(999), "JPEG")
 
 
@@ -32,8 +33,13 @@ def test_a_placeholder_is_found_across_shards_and_leaves_the_tars(web, tmp_path,
 
 
 def test_a_row_for_each_caption_is_no_placeholder(tmp_path):
-    table = {"image": [encoded(image(n // 10)) for n in range(30)], "text": [f"caption {n}" for n in range(30)]}
+    table = {"image": [encoded(image(max(n, 9))) for n in range(30)], "text": [f"caption {n}" for n in range(30)]}
     assert reasons(shard(put(tmp_path / "in", {"a.parquet": parquet_of(table)}), tmp_path / "out")) == {}
+
+
+def test_without_urls_an_image_under_a_hundred_captions_is_one(tmp_path):
+    table = {"image": [SORRY] * 100 + [encoded(image(n)) for n in range(30)], "text": list(map(str, range(130)))}
+    assert len(stored(shard(put(tmp_path / "in", {"a.parquet": parquet_of(table)}), tmp_path / "out"))) == 30
 
 
 @pytest.mark.parametrize("writes", range(3))

@@ -5,6 +5,7 @@ import pytest
 
 from tests.making import encoded, image, manifest, parquet_of, put, refusal, shard, stored, tar_of
 
+pytestmark = pytest.mark.usefixtures("no_ray")
 FILES = {f"00{n}.jpg": encoded(image(n), "JPEG") for n in range(3)}
 FILES |= {f"00{n}.json": json.dumps({"caption": f"old {n}", "url": f"http://a.invalid/{n}"}) for n in range(3)}
 TAR = tar_of(dict(sorted(FILES.items())))

@@ -67,9 +67,8 @@ def test_a_tsv_caption_that_opens_a_quote_swallows_no_rows(tmp_path):
     [
         ({"metadata.csv": "file_name,text\na.png,red, small\n"}, "line 2, has more cells"),
         ({"metadata.csv": 'file_name,text\na.png,"red\nsub/b.png,blue\n'}, "line 2, has a stray quote"),
-        ({"metadata.csv": "a.png,red\n"}, "no header"),
+        ({"metadata.csv": "which,text\na.png,red\n"}, "no header"),
         ({"metadata.csv": "file_name,caption,prompt\na.png,red,blue\n"}, "exactly one"),
-        ({"metadata.csv": "file_name,text\na.png,café\n".encode("cp1252")}, "not UTF-8"),
         ({"metadata.jsonl": '{"file_name": "a.png", "text": "x"}\n{"file_name": "a.p'}, "line 2"),
         ({"metadata.jsonl": '{"file_name": "a.png", "text": 3}'}, "line 1, should hold"),
         ({}, "have no captions"),
@@ -148,7 +147,7 @@ def test_tars_give_a_row_for_every_image_and_caption(tmp_path):
     files = {"./a.1.JPG": PNG, "./a.1.txt": "two\nlines", "b.json": json.dumps({"caption": "b"}), "b.webp": PNG}
     put(tmp_path, {"x-train-0.tar.gz": gzip.compress(tar_of({**files, "c.png": PNG, "d.txt": "d"}))})
     put(tmp_path, {"x-validation-0.tar": sample_tar([1]), "preview.png": PNG})
-    assert list(captions(tmp_path).values()) == [("two\nlines",), ("b",), (), ("d",)]
+    assert list(captions(tmp_path).values()) == [("two", "lines"), ("b",), (), ("d",)]
     assert list(captions(tmp_path / "x-validation-0.tar").values()) == [("image 1",)]
 
 
