@@ -7,9 +7,10 @@ from typing import NoReturn
 
 from ..config.recipes import RECIPES, TABLES
 from ..config.schema import METRICS
-from ..data.options import Fetching, Options
+from ..data.options import Options
 from ..errors import TigerError
 from . import commands
+from .source_flags import Once, add_data_flags, add_hold_out, add_source_flags
 
 SETTINGS = "Any setting can follow as --section.key VALUE, such as --train.steps 100 or --seed 1."
 SPLIT = "where the source has several: one of them, or `all`"
@@ -36,19 +37,6 @@ def _within(least: float, most: float) -> Callable[[str], float]:
         return float(text)
 
     return number
-
-
-def _source_flags(add: Callable[..., object]) -> None:
-    add("--split", help=f"{SPLIT} (default: the training one)")
-    add("--captions", metavar="TABLE", help="a side table whose captions replace the source's, by URL or key")
-    add("--caption_column", metavar="NAME", help="the column with the captions: the side table's, if there is one")
-    add("--allow_private", action="store_true", help="also fetch URLs whose addresses are not public")
-    for name, kind, meaning in (
-        ("per_host", _at_least(1), "connections to one host"),
-        ("deadline", _within(0.1, 3600), "seconds for one URL"),
-        ("min_yield", _within(0, 1), "stop if a smaller share of the URLs gives an image"),
-    ):
-        add(f"--{name}", type=kind, default=getattr(Fetching, name), help=f"{meaning} (default: %(default)s)")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -79,14 +67,8 @@ def make_parser() -> argparse.ArgumentParser:
         default=Options.size,
         help="the stored images' shorter side (default: %(default)s)",
     )
-    add(
-        "--min_size",
-        type=_at_least(1),
-        default=Options.min_size,
-        help="reject a shorter side below this (default: %(default)s)",
-    )
     add("--dry_run", action="store_true", help="print the layout and the number of rows as JSON, and write nothing")
-    _source_flags(add)
+    add_source_flags(add)
 
     add = command("inspect", commands.inspect, "verify shards or a run, and show what is in them")
     add("path", help="a folder that `tiger shard` made, or a run")
@@ -94,50 +76,53 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command("train", commands.train, "train on shards", SETTINGS)
     add("--config", required=True, help=config)
-    add("--data", required=True, help="a folder that `tiger shard` made")
+    add_data_flags(add, "a folder that `tiger shard` made", required=True)
     add("--run", required=True, help=run)
 
     add = command("pretrain", commands.pretrain, "shard, train and score, on Ray", SETTINGS)
     add("--config", required=True, help=config)
-    add("--source", required=True, help="what `tiger shard` takes, or what it made")
-    add("--eval_source", required=True, help="held-out captioned images, such as COCO")
+    add("--source", action=Once, required=True, help="what `tiger shard` takes, or what it made")
+    add("--eval_source", action=Once, help="held-out captioned images, such as COCO")
+    add_hold_out(add)
     add("--run", required=True, help=run)
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
-    _source_flags(add)
+    add_source_flags(add)
 
     add = command(
         "doctor", commands.doctor, "check that a job would start: alone, under a launcher or on Ray", SETTINGS
     )
     add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
     add("--download", action="store_true", help="fetch every weight that the config needs, scoring's too")
-    add("--data", help="the shards of a `tiger train` job")
-    add("--source", help="the source of a `tiger pretrain` job")
-    add("--eval_source", help="the held-out images that it scores on")
+    add_data_flags(add, "the shards of a `tiger train` job")
+    add_hold_out(add)
+    add("--source", action=Once, help="the source of a `tiger pretrain` job")
+    add("--eval_source", action=Once, help="the held-out images that it scores on")
     add("--run", help="the job's folder, which is left as it is")
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
-    _source_flags(add)
+    add_source_flags(add)
 
     add = command("finetune", commands.finetune, "shard your own images, and train a model further on them", SETTINGS)
     add("model", help=model)
     add("source", help="what `tiger shard` takes, or what it made")
     add("--run", required=True, help=run)
-    add("--eval_source", help="held-out captioned images, to score each checkpoint on")
+    add("--eval_source", action=Once, help="held-out captioned images, to score each checkpoint on")
+    add_hold_out(add)
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
-    _source_flags(add)
+    add_source_flags(add)
 
     add = command("sweep", commands.sweep, "train and score every row of a table, or search for towers", SETTINGS)
     add("table", help=f"a YAML file, or one of: {', '.join(TABLES)}")
     add("--config", help=f"{config}, to which each row's changes are applied (default: the table's base)")
-    add("--source", required=True, help="what `tiger shard` takes, or what it made")
-    add("--eval_source", required=True, help="held-out captioned images")
+    add("--source", action=Once, required=True, help="what `tiger shard` takes, or what it made")
+    add("--eval_source", action=Once, required=True, help="held-out captioned images")
     add("--out", required=True, help="the sweep's folder; the same command again resumes it")
     add("--rows", help="only these, with commas between them")
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
-    _source_flags(add)
+    add_source_flags(add)
 
     add = command("eval", commands.evaluate, "score a model, as JSON", "Settings can follow as --eval.key VALUE.")
     add("model", help=f"{model}; or a folder of another model's images")
-    add("--data", required=True, help="held-out captioned images, in any layout that `tiger shard` takes")
+    add("--data", required=True, action=Once, help="held-out captioned images, in any layout that `tiger shard` takes")
     add("--split", help=f"{SPLIT} (default: the validation or test one)")
     add("--samples", type=_at_least(2), help="images to draw (default: one a caption, 30,000 at most)")
     add("--metrics", help=f"any of {','.join(METRICS)} (default: the config's)")

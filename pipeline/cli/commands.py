@@ -5,9 +5,9 @@ from argparse import Namespace
 
 from .. import storage
 from ..config.recipes import load_config
-from ..data.options import Fetching, Options
 from ..errors import TigerError
 from ..runs.run import SWEEP_MARKER, Run, find_checkpoint
+from .source_flags import source_options, training_data
 
 
 def demo(args: Namespace) -> None:
@@ -20,16 +20,11 @@ def shard(args: Namespace) -> None:
     from ..data.plan import plan, survey
     from ..data.sharding import shard
 
-    options = _sharding(args, size=args.size, min_size=args.min_size)
+    options = source_options(args)
     if args.dry_run:
         print(json.dumps(survey(args.source, options)))
     else:
         shard(plan(args.source, args.out, options))
-
-
-def _sharding(args: Namespace, **sizes: int) -> Options:
-    fetching = Fetching(args.allow_private, args.per_host, args.deadline, args.min_yield)
-    return Options(args.split, captions=args.captions, caption_column=args.caption_column, fetching=fetching, **sizes)
 
 
 def inspect(args: Namespace) -> None:
@@ -53,18 +48,22 @@ def inspect(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     from ..jobs import training
 
-    training.train(load_config(args.config, args.settings), args.data, args.run)
+    data = training_data(args)
+    assert data
+    training.train(load_config(args.config, args.settings), data, args.run)
 
 
 def pretrain(args: Namespace) -> None:
     from ..jobs import training
 
+    if not args.eval_source and not args.hold_out:
+        args.parser.error("give --eval_source or --hold_out, for images to score on")
     training.pretrain(
         load_config(args.config, args.settings),
         args.source,
         args.eval_source,
         args.run,
-        _sharding(args),
+        source_options(args),
         args.eval_split,
     )
 
@@ -74,7 +73,7 @@ def finetune(args: Namespace) -> None:
     from ..train.starting import tuning_config
 
     config = tuning_config(args.model, ["--train.device=auto", *args.settings])  # wherever the model was trained
-    training.pretrain(config, args.source, args.eval_source, args.run, _sharding(args), args.eval_split)
+    training.pretrain(config, args.source, args.eval_source, args.run, source_options(args), args.eval_split)
 
 
 def doctor(args: Namespace) -> None:
@@ -84,7 +83,7 @@ def doctor(args: Namespace) -> None:
     from ..jobs.doctor import doctor
     from ..jobs.preflight import Inputs
 
-    inputs = Inputs(args.data, args.source, _sharding(args), args.eval_source, args.eval_split)
+    inputs = Inputs(training_data(args), args.source, source_options(args), args.eval_source, args.eval_split)
     doctor(config, args.run, inputs, args.download)
 
 
@@ -95,7 +94,7 @@ def sweep(args: Namespace) -> None:
         Request(
             args.table, args.source, args.eval_source, args.out, args.config, args.rows, args.eval_split, args.settings
         ),
-        _sharding(args),
+        source_options(args),
     )
 
 

@@ -40,6 +40,7 @@ class Embedded:
     sources: list[str] = field(default_factory=list)
     captions: list[tuple[str, ...]] = field(default_factory=list)
     features: Features = field(default_factory=dict)
+    hashes: list[int] = field(default_factory=list)  # of the images' files
 
 
 def check_same(found: Identities, expected: Identities) -> None:
@@ -130,6 +131,7 @@ class Worker:
             found.rejected += block.rejected
             found.sources += [row.source for row in block.rows]
             found.captions += [row.captions for row in block.rows]
+            found.hashes += block.hashes
             fresh = {}
             if block.images is not None:
                 missing = [key for key in keys if key not in block.features]

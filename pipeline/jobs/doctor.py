@@ -131,7 +131,9 @@ class Doctor:
     def _images(self) -> str:
         work = self.job.sharding
         assert work
-        self.shards = probes.Excerpt(work.source, work.options, needs_captions=not work.table)
+        self.shards = probes.Excerpt(
+            work.source, work.options, needs_captions=not (work.table or work.options.caption_template)
+        )
         return f"read the first {self.shards.samples}"
 
     def _scoring(self) -> str:

@@ -7,6 +7,8 @@ from functools import partial
 
 from .. import plugins, storage
 from ..config.schema import Config
+from ..data.holding import held_out_share
+from ..data.mixture import Mix, open_data
 from ..data.options import Options
 from ..data.plan import Plan, plan
 from ..data.shards import Shards, is_sharded
@@ -26,7 +28,7 @@ from .nodes import on_nodes, ray_nodes
 class Inputs:
     """A job's data: shards as `data`, or a `source` that may need sharding, and images to score on."""
 
-    data: str | None = None
+    data: str | Mix | None = None
     source: str | None = None
     options: Options = field(default_factory=Options)
     eval_source: str | None = None
@@ -49,7 +51,7 @@ class Preflight:
         checks = {"settings": self.check_settings, "run": self.check_run}
         if self.inputs.data or self.inputs.source:
             checks["source"] = self.check_source
-        if self.inputs.eval_source:
+        if self.inputs.eval_source or self.inputs.options.hold_out:
             checks["eval source"] = self.check_eval_source
         return checks | {"tower names": self.check_names, "devices": self.check_devices}
 
@@ -66,7 +68,7 @@ class Preflight:
         train.check_world_size(size := config.parallel.workers or launched_size())
         if config.parallel.backend == "deepspeed":
             engine_config(config, size)
-        if self.inputs.eval_source:
+        if self.inputs.eval_source or self.inputs.options.hold_out:
             config.check_retrieval()
         return f"{train.steps:,} steps of {train.batch_size} at {config.model.size} px, with {config.parallel.backend}"
 
@@ -80,7 +82,7 @@ class Preflight:
     def check_source(self) -> str:
         path, options = self.inputs.data or self.inputs.source, self.inputs.options
         assert path
-        if not self.inputs.data and not is_sharded(path, options):
+        if isinstance(path, str) and not self.inputs.data and not is_sharded(path, options):
             work = plan(path, f"{self.run.root}/shards", replace(options, size=self.config.model.size))
             self.run.check(self.config, origin=work.origin)
             if not storage.is_file(f"{work.out}/manifest.json"):
@@ -88,10 +90,14 @@ class Preflight:
                 return f"{work.source.layout}, to be made into {len(work.digests):,} shard(s)"
             path = work.out
         self.shards = checked_shards(self.config, self.run, path)
-        return f"{self.shards.samples:,} samples in {self.shards.root}"
+        return f"{self.shards.distinct:,} samples in {self.shards.root}"
 
     def check_eval_source(self) -> str:
-        assert self.inputs.eval_source
+        if not self.inputs.eval_source:
+            if not self.inputs.source:
+                raise TigerError("--hold_out takes its share of a source. Give --source.")
+            self.reference = held_out_share(self.inputs.source, self.inputs.options)
+            return str(self.reference.split)
         self.reference = found = held_out(self.config, self.inputs.eval_source, self.inputs.eval_split, "--eval_split")
         return found.layout + (f", split {found.split}" if found.split else "")
 
@@ -145,13 +151,13 @@ def _check_node(config: Config, run: Run, scoring: bool) -> None:
         raise TigerError(f"On {socket.gethostname()}: {error}") from None
 
 
-def open_shards(path: str, run: Run) -> Shards:
+def open_shards(path: str | Mix, run: Run) -> Shards:
     """A run keeps to the samples that it began with, though more of a list's links may have been fetched since."""
     latest = run.latest()
-    return Shards(path, as_of=latest.record["data"]["fingerprint"] if latest else None)
+    return open_data(path, as_of=latest.record["data"]["fingerprint"] if latest else None)
 
 
-def checked_shards(config: Config, run: Run, path: str) -> Shards:
+def checked_shards(config: Config, run: Run, path: str | Mix) -> Shards:
     shards = open_shards(path, run)
     run.check(config, origin=shards.origin, fingerprint=shards.fingerprint)
     if shards.image_size < config.model.size:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from .. import plugins
 from ..config.schema import Config
-from ..data import sharding
+from ..data import overlap, sharding
+from ..data.mixture import Mix
 from ..data.options import Options
 from ..data.shards import Shards
 from ..data.sources.rows import Source
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 GRID_PROMPTS = 12
 
 
-def train(config: Config, data: str, folder: str) -> None:
+def train(config: Config, data: str | Mix, folder: str) -> None:
     """In this process, as one rank of a launcher, or on Ray with `parallel.workers`."""
     run, rank = Run(folder), launched_rank()
     if rank:  # rank 0 checks, claims and reports for all; if it refuses, the launcher ends the others
@@ -54,7 +55,7 @@ def pretrain(
     config: Config, source: str, eval_source: str | None, folder: str, options: Options, eval_split: str | None = None
 ) -> None:
     """Shards, trains and scores on Ray. With nothing to score on and one worker, it trains in this process."""
-    run, on_ray = Run(folder), bool(eval_source) or (config.parallel.workers or 1) > 1
+    run, on_ray = Run(folder), bool(eval_source or options.hold_out) or (config.parallel.workers or 1) > 1
     job = Preflight(config, run, Inputs(None, source, options, eval_source, eval_split), on_ray)
     job.check()
     shards, reference = job.shards, job.reference
@@ -99,11 +100,12 @@ def _claimed(run: Run, config: Config, on_ray: bool) -> Iterator[None]:
 
 
 def _train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], on_ray: bool) -> None:
+    overlap.record(shards, run.root)
     start = run.latest_step() or 0
     if start == config.train.steps and launched_rank() is None:  # a launcher's other ranks wait to be met
         log.info("%s has reached step %d already. Raise train.steps to go on.", run.root, start)
         return
-    log.info("Training from step %d on %s samples, with %s.", start, f"{shards.samples:,}", config.parallel.backend)
+    log.info("Training from step %d on %s samples, with %s.", start, f"{shards.distinct:,}", config.parallel.backend)
     prompts = prompts or [sample.captions[0] for sample in shards.some(GRID_PROMPTS)]
     with showing_progress(run, config, start):
         (_train_on_ray if on_ray else _train_here)(config, shards, run, prompts)

@@ -54,7 +54,7 @@ class Recorder:
         self.record = {
             "config": config.model_dump(mode="json"),
             "towers": frozen.identities,
-            "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.samples},
+            "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.distinct},
             "fast_path": asdict(path),
         }
         self.extras = frozen.to_store
