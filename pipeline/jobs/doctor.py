@@ -34,7 +34,7 @@ NETWORK = "Check that the nodes reach each other, and NCCL_SOCKET_IFNAME and GLO
 def doctor(config: Config, folder: str | None, inputs: Inputs, download: bool = False) -> None:
     """Prints a line for each check, and raises if any has failed. Under a launcher, every rank calls it."""
     launched = launched_rank() is not None
-    pretrains = not inputs.data and bool(inputs.eval_source or "RAY_ADDRESS" in os.environ)
+    pretrains = not inputs.data and bool(inputs.eval_source or inputs.options.hold_out or "RAY_ADDRESS" in os.environ)
     on_ray = not launched and (pretrains or (config.parallel.workers or 1) > 1)
     with _time_limit("ranks", NETWORK):  # they meet on their CPUs, so that a node with no GPU can say so
         ranks = join_world(with_flags(config, ["--train.device=cpu"])) if launched else Ranks(torch.device("cpu"))
@@ -158,7 +158,7 @@ class Doctor:
 
     def _check_nodes(self) -> None:
         job, ranks = self.job, self.ranks
-        scoring = self.download or bool(job.inputs.eval_source)
+        scoring = self.download or bool(job.inputs.eval_source or job.inputs.options.hold_out)
         workers = job.workers if job.workers in job.config.train.world_sizes else 1
         checks = NodeChecks(
             job.config, job.run, self.drivers_file, self.shards, workers, job.gpu, scoring, self.download
