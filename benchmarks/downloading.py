@@ -2,7 +2,7 @@
 
     python benchmarks/downloading.py FOLDER_OF_JPEGS ROWS --img2dataset PATH
 
-Each whole command is charged all the CPU time that the machine spent meanwhile, less the server's, so keep it idle.
+Each whole command is charged the CPU time of all its processes, Ray's too, which are sampled ten times a second.
 They take turns, since a machine's speed drifts, and the turn with the median ratio is reported.
 """
 
@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -36,17 +37,17 @@ def serve(files: list[bytes]) -> int:
     return listener.getsockname()[1]
 
 
-def others_cpu_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system + getattr(times, "softirq", 0) - time.process_time()
-
-
 def timed(command: list[object], rows: int) -> dict[str, float]:
-    began, spent = time.perf_counter(), others_cpu_seconds()
     environment = {**os.environ, "NO_ALBUMENTATIONS_UPDATE": "1"}
-    subprocess.run(list(map(str, command)), check=True, capture_output=True, env=environment)
-    seconds, cpu = time.perf_counter() - began, others_cpu_seconds() - spent
-    return {"seconds": round(seconds, 1), "pictures_per_cpu_second": round(rows / cpu, 1)}
+    job = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment)
+    spent = {}
+    while job.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            for process in [job, *job.children(recursive=True)]:
+                spent[process.pid] = sum(process.cpu_times()[:2])
+        time.sleep(0.1)
+    assert job.returncode == 0, command
+    return {"pictures_per_cpu_second": round(rows / sum(spent.values()), 1)}
 
 
 def main() -> None:

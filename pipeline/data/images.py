@@ -3,9 +3,10 @@
 import io
 import warnings
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
+import simplejpeg
 from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
@@ -42,6 +43,7 @@ def decode(row: Row, min_size: int = 1, at_least: int | None = None, by_sight: b
             raise Rejected("too small")
         if at_least:
             image.draft(None, (at_least, at_least))
+            image = _quickly_loaded(image, data)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         by_sight = by_sight and not row.box and not image.has_transparency_data
@@ -70,6 +72,17 @@ def visible_size(row: Row) -> tuple[int, int]:
             turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
             return (image.height, image.width) if turned else image.size
     return decode(row, by_sight=True).size
+
+
+def _quickly_loaded(image: Image.Image, data: bytes) -> Image.Image:
+    """Decodes a colour JPEG to Pillow's pixels in less time. Pillow is left to judge one that libjpeg warns of."""
+    if image.format == "JPEG" and image.mode == "RGB":
+        with suppress(ValueError):
+            pixels = simplejpeg.decode_jpeg(data, "RGBX", min_width=image.width, min_height=image.height)
+            loaded = Image.frombuffer("RGB", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
+            loaded.info = image.info
+            return loaded
+    return image
 
 
 def _formats(data: bytes) -> tuple[str, ...]:
@@ -118,11 +131,17 @@ def _srgb(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if profile and b"sRGB" not in profile:
         with suppress(ImageCms.PyCMSError):  # a damaged profile, or one for grey: browsers ignore it too
-            target = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), target, outputMode="RGB") or image
+            image = ImageCms.applyTransform(image, _transform(profile, image.mode)) or image
     if image.mode != "RGB":
         image = image.convert("RGB")
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+@lru_cache(32)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform:
+    """Building one takes longer than applying it. Without its own cache of pixels, threads can share it."""
+    source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+    return ImageCms.buildTransform(source, target, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
 
 
 def for_shard(row: Row, size: int, min_size: int | None, unpad: bool = True) -> bytes:
