@@ -50,6 +50,10 @@ class Contents:
             if described.captions:
                 yield None, self._row(name, described, folders.get(name.rpartition("/")[0], usual))
 
+    def has_say(self, row: Row) -> bool:
+        """Whether the row's split counts. A stray image without a caption is rejected, and raises no question."""
+        return row.split != OUTSIDE or bool(row.captions) or not self.wanted.needs_captions
+
     def _row(self, name: str, own: Described, split: str = OUTSIDE) -> Row:
         entry = self.catalog.entries.get(name, NO_ENTRY)
         fields, captions = own.fields | entry.fields, real_captions(entry.captions)

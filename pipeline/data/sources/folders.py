@@ -63,8 +63,9 @@ def from_tables(listing: Listing, tables: Sequence[str], wanted: Wanted) -> Sour
 
 
 def _source(contents: Contents, rows: list[Row], listing: Listing, wanted: Wanted) -> Source:
-    choice = wanted.splitter.choose((row.split for row in rows), listing.root, "rows", contents.doubtful)
-    parts = in_parts(row for row in rows if row.split in choice.taken)
+    splits = (row.split for row in rows if contents.has_say(row))
+    choice = wanted.splitter.choose(splits, listing.root, "rows", contents.doubtful)
+    parts = in_parts(row for row in rows if row.split in choice.taken or not contents.has_say(row))
     return Source("folder", choice.label, parts, left_out=choice.left_out)
 
 

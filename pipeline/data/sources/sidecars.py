@@ -70,4 +70,8 @@ def _captions(texts: dict[str, str], fields: Fields, wanted: Wanted) -> tuple[st
 def split_text(content: str, whole: bool) -> tuple[str, ...]:
     """A caption file has one caption a line, unless it is laid out as prose."""
     content = re.sub(r"\r+\n?", "\n", content)
-    return (content.strip(),) if whole or PROSE.search(content.strip()) else real_captions(content.split("\n"))
+    return (
+        (content.strip(),)
+        if whole or PROSE.search(content.strip())
+        else real_captions(map(str.strip, content.split("\n")))
+    )

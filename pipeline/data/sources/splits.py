@@ -1,6 +1,7 @@
 """Finds a source's splits and chooses one, so that training and test images are never mixed unasked."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -59,7 +60,8 @@ def split_in(fields: Fields, of_table: str = OUTSIDE) -> str | None:
     split = None
     for column in SPLIT if fields else ():
         if column in fields:
-            value = "" if fields[column] is None else str(fields[column]).strip().lower()
+            value = "" if fields[column] is None else unicodedata.normalize("NFKC", str(fields[column]))
+            value = value.strip(" \t.,;").lower()
             value = "train" if value == "restval" else value  # Karpathy's name for more training images
             if column in SPLIT[:2] or _NAME.fullmatch(value):
                 split = value or OUTSIDE

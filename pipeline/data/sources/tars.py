@@ -89,14 +89,14 @@ class Tar:
             for file, row in contents.rows():
                 name = f"{stem(row.source)}.{suffix(row.source)}" if is_image(row.source) else row.source
                 changes: dict[str, Any] = {"source": f"{self.name}/{name}", "key": name}
-                if row.split not in taken:
+                if row.split not in taken and contents.has_say(row):
                     changes["fault"] = OTHER_SPLIT
                 elif images and file and file.at:
                     changes |= {"image": read(file) if file.size <= MAX_BYTES else b"", "size": file.size}
                 yield replace(row, **changes)
 
     def _splits(self, contents: Contents) -> tuple[str, ...]:
-        found = {row.split for _, row in contents.rows()}
+        found = {row.split for _, row in contents.rows() if contents.has_say(row)}
         return self.wanted.splitter.choose_in_archive(found, self.path, self.alone, contents.doubtful)
 
     @contextmanager

@@ -279,7 +279,7 @@ def test_a_tar_of_test_images_among_others_is_left_out(tmp_path):
 
 def test_a_tables_name_cannot_turn_a_test_folder_into_training_data(tmp_path):
     files = {"train/1.jpg": JPG[0], "test/2.jpg": JPG[1], "training_set.csv": "image,text\n1.jpg,a\n2.jpg,b\n"}
-    assert outcome(tmp_path, files, "folder") == {"train/1.jpg": ["a"]}
+    assert outcome(tmp_path, files | {"logo.jpg": JPG[2]}, "folder") == {"train/1.jpg": ["a"], "logo.jpg": "no caption"}
 
 
 def test_a_tar_named_for_training_keeps_all_but_its_rows_marked_for_testing(tmp_path):

@@ -2,13 +2,19 @@ import json
 
 import pytest
 
-from tests.making import encoded, image, image_folder, manifest, put, reasons, refusal, shard, stored
+from tests.making import SHORT, encoded, image, image_folder, manifest, put, reasons, refusal, shard, stored
+from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.holding import held_out_share
 from tiger_gan.pipeline.data.options import Options
+from tiger_gan.pipeline.data.plan import plan
+from tiger_gan.pipeline.data.sharding import shard as write
+from tiger_gan.pipeline.jobs.preflight import Inputs, Preflight
+from tiger_gan.pipeline.runs.run import Run
 
 SIZES = {"a": (96, 72), "b": (200, 100), "c": (100, 200)}
 FILES = {f"{name}.png": encoded(image(n, size)) for n, (name, size) in enumerate(SIZES.items())}
-TABLE = "file_name,text,Aesthetic Score,lang,nsfw,code\na.png,x,10,en,False,007\nb.png,y,4.5,de,True,7\nc.png,z,,en,False,n/a\n"
+TABLE = "file_name,text,Aesthetic Score,lang,nsfw,code\n"
+TABLE += "a.png,x,10,en,False,007\nb.png,y,4.5,de,True,7\nc.png,z,,en,False,n/a\n"
 
 
 @pytest.fixture
@@ -69,9 +75,6 @@ def test_a_template_captions_what_has_no_caption_or_rewrites_what_has(tmp_path):
 
 
 def test_the_held_out_share_is_what_sharding_leaves_out_with_all_copies_of_an_image(tmp_path):
-    from tiger_gan.pipeline.data.plan import plan
-    from tiger_gan.pipeline.data.sharding import shard as write
-
     for copy in "ab":
         image_folder(tmp_path / "in" / copy, 20)
     table = "".join(json.dumps({"key": f"{c}/{n}", "text": f"new {n}"}) + "\n" for c in "ab" for n in range(20))
@@ -82,3 +85,13 @@ def test_the_held_out_share_is_what_sharding_leaves_out_with_all_copies_of_an_im
     assert 4 <= len(held) == 40 - manifest(tmp_path / "out")["samples"] <= 24
     trained = {captions[0] for _, captions in stored(tmp_path / "out")}
     assert trained ^ set(held.values()) == {f"new {n}" for n in range(20)}
+
+
+def test_a_job_scores_on_its_held_out_share(images, tmp_path):
+    inputs = Inputs(source=str(images), options=Options(hold_out=0.25))
+    job = Preflight(load_config("tiny"), Run(str(tmp_path / "run")), inputs, on_ray=False)
+    job.checks()["source"](), job.checks()["eval source"]()
+    assert write(job.sharding)["rejected"] == {"held out": len(list(job.reference.rows()))}
+    assert "not both" in refusal(
+        "pretrain", *SHORT, "--source", images, "--eval_source", images, "--hold_out", 0.1, "--run", tmp_path
+    )
