@@ -23,8 +23,6 @@ from pathlib import Path
 import psutil
 from aiohttp import web
 
-TURNS = 3
-
 
 def serve(files: list[bytes]) -> int:
     async def image(request: web.Request) -> web.Response:
@@ -55,6 +53,7 @@ def main() -> None:
     parser.add_argument("images", type=Path)
     parser.add_argument("rows", type=int)
     parser.add_argument("--img2dataset", required=True)
+    parser.add_argument("--turns", type=int, default=3)
     args, cores = parser.parse_args(), os.cpu_count() or 1
     port = serve([path.read_bytes() for path in sorted(args.images.glob("*.jpg"))])
     with tempfile.TemporaryDirectory() as folder:
@@ -69,14 +68,14 @@ def main() -> None:
         peer_command = [args.img2dataset, "--url_list", listing, "--output_folder", theirs, *flags.split()]
         command = [Path(sys.executable).with_name("tiger"), "shard", listing, ours, "--allow_private"]
         turns = []
-        for _ in range(TURNS):
+        for _ in range(args.turns):
             peer, tiger = timed(peer_command, args.rows), timed(command, args.rows)
             assert json.loads((ours / "manifest.json").read_text())["samples"] == args.rows
             assert sum(json.loads(path.read_text())["successes"] for path in theirs.glob("*_stats.json")) == args.rows
             turns.append((round(tiger["pictures_per_cpu_second"] / peer["pictures_per_cpu_second"], 2), tiger, peer))
             shutil.rmtree(ours)
             shutil.rmtree(theirs)
-    ratio, tiger, peer = sorted(turns, key=lambda turn: turn[0])[TURNS // 2]
+    ratio, tiger, peer = sorted(turns, key=lambda turn: turn[0])[args.turns // 2]
     print(json.dumps({"tiger": tiger, "img2dataset": peer, "ratio": ratio, "ratios": [turn[0] for turn in turns]}))
 
 

@@ -1,13 +1,13 @@
 """Our loader beside stock webdataset with PIL and torchvision's transforms, on the same shards.
 
-    python benchmarks/loading.py SHARDS [THEIR_COPY_ON_S3]
+    python benchmarks/loading.py SHARDS [THEIR_COPY_ON_S3] [--mix OTHER_SHARDS]
 
 Both give batches of 64 cropped and flipped 256 px images with CLIP's tokens, in turns, in this process. webdataset
 has no reader for S3, so it always has the local files.
 """
 
+import argparse
 import json
-import sys
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -20,6 +20,7 @@ from torchvision import transforms
 
 from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.loader import batches
+from tiger_gan.pipeline.data.mixture import Mix, Mixture
 from tiger_gan.pipeline.data.shards import Shards, tar_path
 
 BATCH, BATCHES, TURNS = 64, 32, 4
@@ -35,10 +36,17 @@ def stock(shards: Shards) -> Iterator[Any]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    shards, config = Shards(sys.argv[1]), load_config("cc12m", ["--train.batch_size", str(BATCH)])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards")
+    parser.add_argument("on_s3", nargs="?")
+    parser.add_argument("--mix")
+    args = parser.parse_args()
+    shards, config = Shards(args.shards), load_config("cc12m", ["--train.batch_size", str(BATCH)])
     loaders = {"tiger": batches(shards, config, 0), "webdataset": stock(shards)}
-    if sys.argv[2:]:
-        loaders["tiger from S3"] = batches(Shards(sys.argv[2]), config, 0)
+    if args.mix:
+        loaders["tiger mixed"] = batches(Mixture(Mix((args.shards, args.mix), (3, 1))), config, 0)
+    if args.on_s3:
+        loaders["tiger from S3"] = batches(Shards(args.on_s3), config, 0)
     seconds = dict.fromkeys(loaders, 0.0)
     for turn in range(TURNS + 1):
         for name, loader in loaders.items():

@@ -1,13 +1,17 @@
 """Time and memory at CC12M's size and beyond, each in a process of its own.
 
 python benchmarks/scale.py plan ROWS [tsv|csv|jsonl|parquet]    # a generated list, with rows as long as CC12M's
+python benchmarks/scale.py tar SAMPLES                          # a shuffled tar, of 4 kB images and their captions
 python benchmarks/scale.py load SHARDS SAMPLES [RANKS]          # the first of SHARDS, linked until it is SAMPLES
 """
 
+import io
 import json
 import os
+import random
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from itertools import islice
@@ -29,6 +33,17 @@ def make_plan(folder: Path, rows: str, kind: str = "tsv") -> list[str]:
         batches = csv.open_csv(path, csv.ReadOptions(column_names=["url", "text"]), csv.ParseOptions(delimiter="\t"))
         parquet.write_table(batches.read_all(), path := folder / "list.parquet")
     return [str(path), str(folder / "out")]
+
+
+def make_tar(folder: Path, samples: str) -> list[str]:
+    names = [f"photos/{n}.{kind}" for n in range(int(samples)) for kind in ("jpg", "txt")]
+    random.Random(0).shuffle(names)
+    with tarfile.open(folder / "photos.tar", "w") as tar:
+        for name in names:
+            data = bytes(4000) if name.endswith("jpg") else TEXT.encode()
+            (info := tarfile.TarInfo(name)).size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return [str(folder / "photos.tar")]
 
 
 def make_load(folder: Path, shards: str, samples: str, ranks: str = "1") -> list[str]:
@@ -57,6 +72,15 @@ def time_plan(source: str, out: str) -> dict[str, float]:
     return {"shards": shards, "seconds": round(time.perf_counter() - began, 1), "gigabytes": peak_gigabytes()}
 
 
+def time_tar(path: str) -> dict[str, float]:
+    from tiger_gan.pipeline.data.sources import open_source
+
+    imports, began = peak_gigabytes(), time.process_time()
+    paired = sum(bool(row.image and row.captions) for row in open_source(path).rows())
+    seconds = round(time.process_time() - began, 1)
+    return {"paired": paired, "cpu_seconds": seconds, "gigabytes": peak_gigabytes(), "gigabytes_of_imports": imports}
+
+
 def time_load(root: str, ranks: str) -> dict[str, float]:
     from tiger_gan.pipeline.config.recipes import load_config
     from tiger_gan.pipeline.data.loader import batches
@@ -72,7 +96,9 @@ def time_load(root: str, ranks: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    make, measure = {"plan": (make_plan, time_plan), "load": (make_load, time_load)}[sys.argv[1]]
+    make, measure = {"plan": (make_plan, time_plan), "tar": (make_tar, time_tar), "load": (make_load, time_load)}[
+        sys.argv[1]
+    ]
     if "MEASURING" in os.environ:
         print(json.dumps(measure(*sys.argv[2:])))
     else:

@@ -87,7 +87,7 @@ def test_a_check_reads_one_part_and_the_rest_is_read_once_beside_training(run, t
     monkeypatch.setattr(reading, "square", lambda *a, real=reading.square: decoded.append(1) or real(*a))
     (scorer := scorer_of(run, source)).check()
     assert len(decoded) == 4
-    monkeypatch.setattr(rows.storage, "read", lambda p, real=rows.storage.read: opened.append(p) or real(p))
+    monkeypatch.setattr(rows.streams, "read", lambda p, real=rows.streams.read: opened.append(p) or real(p))
     with watch.watching(scorer, run, 6):
         pass
     assert len(decoded) == sum(path.endswith(".png") for path in opened) == 12
