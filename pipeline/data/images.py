@@ -28,6 +28,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImage
 
 def decode(row: Row, min_size: int = 1, at_least: int | None = None, by_sight: bool = False) -> Image.Image:
     """With `at_least`, a large image may be decoded smaller, which is much faster, but never below that size.
+    It may then also keep its colour profile, which costs less to apply after resizing.
 
     Padding is cut off where the row records it, and with `by_sight` also where only the image shows it.
     """
@@ -79,7 +80,8 @@ def _quickly_loaded(image: Image.Image, data: bytes) -> Image.Image:
     if image.format == "JPEG" and image.mode == "RGB":
         with suppress(ValueError):
             pixels = simplejpeg.decode_jpeg(data, "RGBX", min_width=image.width, min_height=image.height)
-            loaded = Image.frombuffer("RGB", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
+            loaded = Image.new("RGB", pixels.shape[1::-1], None)
+            loaded.frombytes(pixels, "raw", "RGBX")
             loaded.info = image.info
             return loaded
     return image
@@ -112,7 +114,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def _shrunk_srgb(image: Image.Image, at_least: int | None) -> Image.Image:
     factor = min(image.size) // (4 * at_least) if at_least else 1
     if factor < 2 or image.width * image.height < 4 * STRIP_PIXELS:
-        return _srgb(image)
+        plain = at_least and image.mode == "RGB" and not image.has_transparency_data
+        return image if plain else _srgb(image)
     small = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
     lines = factor * max(1, STRIP_PIXELS // image.width // factor)
     for top in range(0, image.height, lines):
@@ -150,7 +153,8 @@ def for_shard(row: Row, size: int, min_size: int | None, unpad: bool = True) -> 
     width, height = (round(size * min(side / min(image.size), MAX_ASPECT)) for side in image.size)
     fitted, file = Image.new("RGB", (width, height), None), io.BytesIO()
     Resizer().resize_pil(image, fitted, BICUBIC)
-    fitted.save(file, "JPEG", quality=QUALITY)
+    fitted.info["icc_profile"] = image.info.get("icc_profile")
+    _srgb(fitted).save(file, "JPEG", quality=QUALITY)
     return file.getvalue()
 
 

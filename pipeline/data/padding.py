@@ -14,8 +14,8 @@ SHARP_EDGE = 0.7  # the share of the image's first and last lines that must then
 def content_box(image: Image.Image, original: tuple[int, int] | None, by_sight: bool) -> Box | None:
     """The part between two bars of one flat colour, or None.
 
-    The bars must be where the `original` size puts them. Without it and `by_sight`, they must be black or white, equal
-    and end at a straight edge, which an object on a plain background does not have.
+    The bars must be where the `original` size puts them. With `by_sight`, they may also be any equal black or white
+    ones that end at a straight edge, which an object on a plain background does not have.
     """
     side = image.width
     if side != image.height or side < 16 or not (original or by_sight) or image.has_transparency_data:
@@ -25,9 +25,8 @@ def content_box(image: Image.Image, original: tuple[int, int] | None, by_sight: 
         return None
     grey = np.asarray(image.convert("L")).astype(np.int16)
     for across, lines in ((True, grey), (False, grey.T)):
-        if original and (original[0] > original[1]) != across:
-            continue
-        bar = _known_bar(lines, original) if original else _seen_bar(lines)
+        bar = _known_bar(lines, original) if original and (original[0] > original[1]) == across else 0
+        bar = bar or (_seen_bar(lines) if by_sight else 0)
         if bar:
             start, end = bar + BLEED, side - bar - BLEED
             return None if start >= end else (0, start, side, end) if across else (start, 0, end, side)

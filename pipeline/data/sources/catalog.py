@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -77,11 +77,10 @@ class Catalog:
         self.doubtful = False  # whether the tables' names are a doubtful sign of their splits
         self.entries: dict[str, Entry] = defaultdict(Entry)
         self.tables: list[str] = []
-        self.refusals: list[str] = []  # why files that looked like tables were not read
         metadata = [file.name for file in tree.files if is_metadata(file.name)]
         # Beside a text table, a Parquet file is a copy.
         certain = list(named) or [name for name in metadata if suffix(name) != "parquet"] or metadata
-        others = [] if named else _candidates(tree, pairs)
+        self.others = others = [] if named else _candidates(tree, pairs)
         if not certain and not others:
             return
         self.files = {file.name: file for file in tree.files}
@@ -106,23 +105,26 @@ class Catalog:
     def _tried(self, name: str, split: str) -> Iterable[Line] | None:
         """The file's rows, if it is a table of these images or a split's list of them."""
         first: list[Line] = []
-        lines: Iterator[Line] = iter(())
-        for needs_captions in (True, False):
+        lines = self._lines(name, needs_captions=False)
+        try:
+            for line in islice(lines, FIRST_ROWS):
+                first.append(line)
+                if self._names_images(name, [line]):
+                    return chain(first, lines)
+        except TigerError:
+            if split != OUTSIDE and suffix(name) == "txt" and not first:
+                content = text.decoded(self.tree.read(self.files[name]), name)
+                listed: list[Line] = [(re.sub(r"\s+\d+$", "", line), [], {}) for line in content.splitlines() if line]
+                return listed if self._names_images(name, listed[:FIRST_ROWS]) else None
+        return None
+
+    def refusals(self) -> Iterator[str]:
+        """Why each file that looks like a table gave no captions."""
+        for name in filter(table_kind, self.others):
             try:
-                first = list(islice(lines := self._lines(name, needs_captions), 1))
-                break
+                deque(islice(self._lines(name), FIRST_ROWS), 0)
             except TigerError as error:
-                self.refusals += [str(error)] if needs_captions and table_kind(name) else []
-        if not first and split != OUTSIDE and suffix(name) == "txt":
-            content = text.decoded(self.tree.read(self.files[name]), name)
-            lines = ((re.sub(r"\s+\d+$", "", line), [], {}) for line in content.splitlines() if line.strip())
-        elif not first or not self._names_images(name, first):
-            try:
-                first += islice(lines, FIRST_ROWS)
-            except TigerError:
-                return None
-        first = first or list(islice(lines, FIRST_ROWS))
-        return chain(first, lines) if self._names_images(name, first) else None
+                yield str(error)
 
     def _names_images(self, table: str, lines: list[Line]) -> bool:
         return any(self.finder.find(_path(given), posixpath.dirname(table))[0] for given, _, _ in lines)

@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from ... import storage
 from ...errors import TigerError
@@ -39,9 +40,9 @@ def find(listing: Listing, wanted: Wanted) -> Source | None:
             "Name a folder that holds only one of the two."
         )
     if not any(row.captions or row.fault for row in rows) and wanted.needs_captions:
-        raise TigerError(
-            " ".join([f"The images in {listing.root} have no captions.", *contents.catalog.refusals[:3], HOW])
-        )
+        with zips:
+            causes = list(islice(contents.catalog.refusals(), 3))
+        raise TigerError(" ".join([f"The images in {listing.root} have no captions.", *causes, HOW]))
     return _source(contents, rows, listing, wanted)
 
 

@@ -26,6 +26,7 @@ class Zips(ExitStack):
 
     def _archive(self, path: str) -> zipfile.ZipFile:
         if path not in self.archives:
+            self.callback(self.archives.pop, path, None)
             self.archives[path] = zipfile.ZipFile(self.enter_context(streams.reading(path, 2**18)))
         return self.archives[path]
 

@@ -282,6 +282,11 @@ def test_a_tables_name_cannot_turn_a_test_folder_into_training_data(tmp_path):
     assert outcome(tmp_path, files | {"logo.jpg": JPG[2]}, "folder") == {"train/1.jpg": ["a"], "logo.jpg": "no caption"}
 
 
+def test_a_table_without_captions_still_gives_its_splits(tmp_path):
+    table = json.dumps([{"image": "0.jpg", "split": "train"}, {"image": "1.jpg", "split": "test"}])
+    assert outcome(tmp_path, pairs(0, 1) | {"splits.json": table}, "folder") == {"0.jpg": ["x0"]}
+
+
 def test_a_tar_named_for_training_keeps_all_but_its_rows_marked_for_testing(tmp_path):
     marks = {"0.json": '{"split": "train"}', "1.json": '{"split": "test"}'}
     out = shard(put(tmp_path / "in", {"x-train.tar": tar_of(pairs(0, 1, 2) | marks)}), tmp_path / "out")
