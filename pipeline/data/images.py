@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import cache, lru_cache
 
 import numpy as np
-import simplejpeg
 from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
@@ -44,7 +43,6 @@ def decode(row: Row, min_size: int = 1, at_least: int | None = None, by_sight: b
             raise Rejected("too small")
         if at_least:
             image.draft(None, (at_least, at_least))
-            image = _quickly_loaded(image, data)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         by_sight = by_sight and not row.box and not image.has_transparency_data
@@ -73,18 +71,6 @@ def visible_size(row: Row) -> tuple[int, int]:
             turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
             return (image.height, image.width) if turned else image.size
     return decode(row, by_sight=True).size
-
-
-def _quickly_loaded(image: Image.Image, data: bytes) -> Image.Image:
-    """Decodes a colour JPEG to Pillow's pixels in less time. Pillow is left to judge one that libjpeg warns of."""
-    if image.format == "JPEG" and image.mode == "RGB":
-        with suppress(ValueError):
-            pixels = simplejpeg.decode_jpeg(data, "RGBX", min_width=image.width, min_height=image.height)
-            loaded = Image.new("RGB", pixels.shape[1::-1], None)
-            loaded.frombytes(pixels, "raw", "RGBX")
-            loaded.info = image.info
-            return loaded
-    return image
 
 
 def _formats(data: bytes) -> tuple[str, ...]:

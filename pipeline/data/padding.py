@@ -1,5 +1,7 @@
 """Finds the bars with which a downloader such as img2dataset pads an image to a square."""
 
+from typing import cast
+
 import numpy as np
 from PIL import Image
 
@@ -20,8 +22,10 @@ def content_box(image: Image.Image, original: tuple[int, int] | None, by_sight: 
     side = image.width
     if side != image.height or side < 16 or not (original or by_sight) or image.has_transparency_data:
         return None
-    corners = np.array([image.getpixel((x, y)) for x in (0, side - 1) for y in (0, side - 1)], float)
-    if np.ptp(corners, axis=0).max() > 4 * NOISE:
+    corners = [cast(tuple[int, ...], image.getpixel((x, y)))[1] for x in (0, side - 1) for y in (0, side - 1)]
+    darkest, lightest = min(corners), max(corners)  # in green. Most images are ruled out by these alone
+    recorded = original and original[0] != original[1] and lightest - darkest <= 4 * NOISE
+    if not (recorded or lightest <= 2 * NOISE or darkest >= 255 - 2 * NOISE):
         return None
     grey = np.asarray(image.convert("L")).astype(np.int16)
     for across, lines in ((True, grey), (False, grey.T)):
@@ -42,7 +46,7 @@ def _known_bar(lines: np.ndarray, original: tuple[int, int]) -> int:
 
 def _seen_bar(lines: np.ndarray) -> int:
     colour = np.median(lines[0])
-    if NOISE < colour < 255 - NOISE:
+    if NOISE < colour < 255 - NOISE or np.abs(lines[[LEAST_BAR - 1, -LEAST_BAR]] - colour).mean() >= NOISE / 2:
         return 0
     distance = np.abs(lines - colour)
     flat = distance.mean(axis=1) < NOISE / 2
