@@ -2,7 +2,7 @@
 
     python benchmarks/downloading.py FOLDER_OF_JPEGS ROWS --img2dataset PATH
 
-Each whole command is charged all the CPU time that the machine spent meanwhile, less the server's, so keep it idle.
+Each whole command is charged the CPU time of all its processes, Ray's too, which are sampled ten times a second.
 They take turns, since a machine's speed drifts, and the turn with the median ratio is reported.
 """
 
@@ -17,12 +17,11 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from aiohttp import web
-
-TURNS = 3
 
 
 def serve(files: list[bytes]) -> int:
@@ -36,17 +35,17 @@ def serve(files: list[bytes]) -> int:
     return listener.getsockname()[1]
 
 
-def others_cpu_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system + getattr(times, "softirq", 0) - time.process_time()
-
-
 def timed(command: list[object], rows: int) -> dict[str, float]:
-    began, spent = time.perf_counter(), others_cpu_seconds()
     environment = {**os.environ, "NO_ALBUMENTATIONS_UPDATE": "1"}
-    subprocess.run(list(map(str, command)), check=True, capture_output=True, env=environment)
-    seconds, cpu = time.perf_counter() - began, others_cpu_seconds() - spent
-    return {"seconds": round(seconds, 1), "pictures_per_cpu_second": round(rows / cpu, 1)}
+    job = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment)
+    spent = {}
+    while job.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            for process in [job, *job.children(recursive=True)]:
+                spent[process.pid] = sum(process.cpu_times()[:2])
+        time.sleep(0.1)
+    assert job.returncode == 0, command
+    return {"pictures_per_cpu_second": round(rows / sum(spent.values()), 1)}
 
 
 def main() -> None:
@@ -54,6 +53,7 @@ def main() -> None:
     parser.add_argument("images", type=Path)
     parser.add_argument("rows", type=int)
     parser.add_argument("--img2dataset", required=True)
+    parser.add_argument("--turns", type=int, default=3)
     args, cores = parser.parse_args(), os.cpu_count() or 1
     port = serve([path.read_bytes() for path in sorted(args.images.glob("*.jpg"))])
     with tempfile.TemporaryDirectory() as folder:
@@ -68,14 +68,14 @@ def main() -> None:
         peer_command = [args.img2dataset, "--url_list", listing, "--output_folder", theirs, *flags.split()]
         command = [Path(sys.executable).with_name("tiger"), "shard", listing, ours, "--allow_private"]
         turns = []
-        for _ in range(TURNS):
+        for _ in range(args.turns):
             peer, tiger = timed(peer_command, args.rows), timed(command, args.rows)
             assert json.loads((ours / "manifest.json").read_text())["samples"] == args.rows
             assert sum(json.loads(path.read_text())["successes"] for path in theirs.glob("*_stats.json")) == args.rows
             turns.append((round(tiger["pictures_per_cpu_second"] / peer["pictures_per_cpu_second"], 2), tiger, peer))
             shutil.rmtree(ours)
             shutil.rmtree(theirs)
-    ratio, tiger, peer = sorted(turns, key=lambda turn: turn[0])[TURNS // 2]
+    ratio, tiger, peer = sorted(turns, key=lambda turn: turn[0])[args.turns // 2]
     print(json.dumps({"tiger": tiger, "img2dataset": peer, "ratio": ratio, "ratios": [turn[0] for turn in turns]}))
 
 
