@@ -64,7 +64,8 @@ def make_parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     config = f"a YAML file, or a recipe: {', '.join(RECIPES)}"
-    run = "the run's folder; the same command again resumes it"
+    run = "the run's folder; this flag alone resumes it, as does the same command again"
+    several = "a run, or a folder of runs such as a sweep"
     model = "a run, one of its checkpoints, or an export by its path or Hugging Face id"
 
     add = command("demo", commands.demo, "run the whole pipeline on emoji, in minutes on a CPU", SETTINGS)
@@ -89,18 +90,18 @@ def make_parser() -> argparse.ArgumentParser:
     _source_flags(add)
 
     add = command("inspect", commands.inspect, "verify shards or a run, and show what is in them")
-    add("path", help="a folder that `tiger shard` made, or a run")
+    add("path", help="a folder that `tiger shard` made, a run or a sweep")
     add("--sheet", help="a new PNG for the shards' contact sheet (default: contact-sheet.png, here)")
 
     add = command("train", commands.train, "train on shards", SETTINGS)
-    add("--config", required=True, help=config)
-    add("--data", required=True, help="a folder that `tiger shard` made")
+    add("--config", help=config)
+    add("--data", help="a folder that `tiger shard` made")
     add("--run", required=True, help=run)
 
     add = command("pretrain", commands.pretrain, "shard, train and score, on Ray", SETTINGS)
-    add("--config", required=True, help=config)
-    add("--source", required=True, help="what `tiger shard` takes, or what it made")
-    add("--eval_source", required=True, help="held-out captioned images, such as COCO")
+    add("--config", help=config)
+    add("--source", help="what `tiger shard` takes, or what it made")
+    add("--eval_source", help="held-out captioned images, such as COCO")
     add("--run", required=True, help=run)
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
@@ -108,7 +109,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = command(
         "doctor", commands.doctor, "check that a job would start: alone, under a launcher or on Ray", SETTINGS
     )
-    add("--config", default="cc12m", help=f"{config} (default: %(default)s)")
+    add("--config", help=f"{config} (default: the run's own, or else cc12m)")
     add("--download", action="store_true", help="fetch every weight that the config needs, scoring's too")
     add("--data", help="the shards of a `tiger train` job")
     add("--source", help="the source of a `tiger pretrain` job")
@@ -118,12 +119,20 @@ def make_parser() -> argparse.ArgumentParser:
     _source_flags(add)
 
     add = command("finetune", commands.finetune, "shard your own images, and train a model further on them", SETTINGS)
-    add("model", help=model)
-    add("source", help="what `tiger shard` takes, or what it made")
+    add("model", nargs="?", help=model)
+    add("source", nargs="?", help="what `tiger shard` takes, or what it made")
     add("--run", required=True, help=run)
     add("--eval_source", help="held-out captioned images, to score each checkpoint on")
     add("--eval_split", help=f"of --eval_source, {SPLIT} (default: the validation or test one)")
     _source_flags(add)
+
+    add = command("branch", commands.branch, "make a new run that goes on from a step of another", SETTINGS)
+    add("run", help="the run to branch from, which is left as it is")
+    add("new", help="a new folder")
+    add("--step", type=_at_least(0), help="one of the run's checkpoints (default: the newest)")
+
+    add = command("compare", commands.compare, "print the settings that differ between runs, and their scores")
+    add("runs", nargs="+", metavar="run", help=several)
 
     add = command("sweep", commands.sweep, "train and score every row of a table, or search for towers", SETTINGS)
     add("table", help=f"a YAML file, or one of: {', '.join(TABLES)}")
@@ -175,8 +184,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--text_encoder", required=True, help="AttnGAN's text_encoder*.pth, which it was trained with")
     add("--vocabulary", required=True, help="that dataset's captions_DAMSM.pickle or captions.pickle")
 
-    add = command("dashboard", commands.dashboard, "open a run in MLflow")
-    add("run", help="the folder of a run or a sweep")
+    add = command("dashboard", commands.dashboard, "open runs in MLflow")
+    add("runs", nargs="+", metavar="run", help=several)
+    add("--local", action="store_true", help="use a store on this machine, and not the tracking server")
     add("--port", type=_at_least(1), default=5000, help="on 127.0.0.1 (default: %(default)s)")
 
     add = command(

@@ -7,7 +7,8 @@ from .. import storage
 from ..config.recipes import load_config
 from ..data.options import Fetching, Options
 from ..errors import TigerError
-from ..runs.run import SWEEP_MARKER, Run, find_checkpoint
+from ..runs.resuming import resolve
+from ..runs.run import SWEEP_MARKER, Run, find_checkpoint, find_runs
 
 
 def demo(args: Namespace) -> None:
@@ -38,6 +39,10 @@ def inspect(args: Namespace) -> None:
         from ..runs.overview import inspect_run
 
         lines = inspect_run(run)
+    elif storage.is_file(f"{run.root}/{SWEEP_MARKER}"):
+        from ..runs.comparing import compare
+
+        lines = iter([compare(find_runs([run.root]))])
     else:
         from ..data.inspection import inspect_shards
         from ..data.shards import Shards
@@ -53,34 +58,61 @@ def inspect(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     from ..jobs import training
 
-    training.train(load_config(args.config, args.settings), args.data, args.run)
+    if not storage.is_file((run := Run(args.run)).marker) and not (args.config and args.data):
+        args.parser.error("a new run needs --config and --data")
+    config, given = resolve(run, args.config, args.settings)
+    training.train(config, args.data, args.run, given)
 
 
 def pretrain(args: Namespace) -> None:
     from ..jobs import training
 
-    training.pretrain(
-        load_config(args.config, args.settings),
-        args.source,
-        args.eval_source,
-        args.run,
-        _sharding(args),
-        args.eval_split,
-    )
+    run = Run(args.run)
+    if not storage.is_file(run.marker) and not (args.config and args.source and args.eval_source):
+        args.parser.error("a new run needs --config, --source and --eval_source")
+    config, given = resolve(run, args.config, args.settings)
+    training.pretrain(config, args.source, args.eval_source, args.run, _sharding(args), args.eval_split, given)
 
 
 def finetune(args: Namespace) -> None:
     from ..jobs import training
     from ..train.starting import tuning_config
 
-    config = tuning_config(args.model, ["--train.device=auto", *args.settings])  # wherever the model was trained
+    if not storage.is_file((run := Run(args.run)).marker) and not (args.model and args.source):
+        args.parser.error("a new run needs a model and a source")
+    if args.model and run.latest_step() is None:
+        config = tuning_config(args.model, ["--train.device=auto", *args.settings])  # wherever the model was trained
+    else:  # it no longer needs the model, which may be gone
+        config, _ = resolve(run, None, [*([f"--train.start_from={args.model}"] if args.model else ()), *args.settings])
     training.pretrain(config, args.source, args.eval_source, args.run, _sharding(args), args.eval_split)
+
+
+def branch(args: Namespace) -> None:
+    from ..config.changes import describe
+    from ..runs.advice import resume_command
+    from ..runs.branching import branch
+
+    step, config = branch(Run.existing(args.run), new := Run(args.new), args.step, args.settings)
+    print(f"{new.root} is a new run, at step {step:,} of {config.train.steps:,}.")
+    for change in config.changes:
+        if change.step >= step:
+            print(f"After step {change.step:,}, {describe(change)}.")
+    print(f"Train it with: {resume_command(new)}")
+
+
+def compare(args: Namespace) -> None:
+    from ..runs.comparing import compare
+
+    print(compare(find_runs(args.runs)))
 
 
 def doctor(args: Namespace) -> None:
     if args.data and args.source:
         args.parser.error("give --data for `tiger train` or --source for `tiger pretrain`, and not both")
-    config = load_config(args.config, args.settings)
+    if args.run and storage.is_file((run := Run(args.run)).marker):
+        config, _ = resolve(run, args.config, args.settings)
+    else:
+        config = load_config(args.config or "cc12m", args.settings)
     from ..jobs.doctor import doctor
     from ..jobs.preflight import Inputs
 
@@ -117,9 +149,10 @@ def export(args: Namespace) -> None:
 
     model = args.model
     if args.best:
-        if not (series := in_use(all_series(run := Run.existing(model)))):
+        if not (series := in_use(all_series(run := Run.existing(model)))) or not series.best:
             raise TigerError(
-                f"{run.root} has no scores, so no best. Score it with `tiger eval --watch`, or leave --best out."
+                f"{run.root} has no scores after step 0, so no best. "
+                "Score it with `tiger eval --watch`, or leave --best out."
             )
         model = run.checkpoint_path(series.best)
     export(checkpoint := find_checkpoint(model), args.out, args.onnx)
@@ -134,12 +167,10 @@ def import_dfgan(args: Namespace) -> None:
 
 
 def dashboard(args: Namespace) -> None:
-    root = storage.resolve(args.run)
-    rows = [Run(f"{root}/{name}") for name in storage.names(root)] if storage.is_file(f"{root}/{SWEEP_MARKER}") else []
-    runs = [run for run in rows if storage.is_file(run.marker)] or [Run.existing(root)]
+    runs = find_runs(args.runs)
     from ..tracking.dashboard import open_dashboard
 
-    open_dashboard(runs, args.port)
+    open_dashboard(runs, args.port, args.local)
 
 
 def bench(args: Namespace) -> None:

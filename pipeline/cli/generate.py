@@ -14,20 +14,24 @@ from ..errors import TigerError
 from ..runs.run import find_checkpoint
 
 MAX_JOINED = 1024  # images in one grid or animation
+MAX_FILES = 1_000_000
 FRAME_MILLISECONDS = 60
 
 
 def generate(args: Namespace) -> None:
     prompts = [*args.prompts, *(read_prompts(args.prompt_file) if args.prompt_file else ())]
-    wanted, out = [(prompt, args.seed + i) for prompt in prompts for i in range(args.count)], storage.resolve(args.out)
+    count, out = len(prompts) * args.count, storage.resolve(args.out)
     if not prompts:
         raise TigerError("There is no prompt. Give some, or a file of them with --prompts.")
     if storage.is_file(out):
         raise TigerError(f"{out} is a file. Name a folder with --out.")
-    if args.interpolate and len(wanted) < 2:
+    if args.interpolate and count < 2:
         raise TigerError("--interpolate needs two or more prompts, or --count 2 or more for seeds.")
-    if (joined := (len(wanted) - 1) * args.frames + 1 if args.interpolate else len(wanted) * args.grid) > MAX_JOINED:
+    if (joined := (count - 1) * args.frames + 1 if args.interpolate else count * args.grid) > MAX_JOINED:
         raise TigerError(f"One file can hold {MAX_JOINED:,} images, not {joined:,}. Ask for fewer.")
+    if count > MAX_FILES:
+        raise TigerError(f"One command can write {MAX_FILES:,} images, not {count:,}. Ask for fewer.")
+    wanted = [(prompt, args.seed + i) for prompt in prompts for i in range(args.count)]
     checkpoint = find_checkpoint(args.model)
     from ..data.grid import captioned_grid, png
     from ..inference.sampler import Tiger

@@ -8,15 +8,18 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
 from .. import plugins, storage
 from ..errors import TigerError
+from .documents import parse_yaml
 from .schema import Config, Loss, Pixels, Text, flatten
+from .secrets import redacted
 
 RECIPES, TABLES = (
     {path.stem: str(path) for path in sorted(Path(__file__).parents[2].glob(f"{folder}/*.yaml"))}
@@ -42,25 +45,32 @@ class Table:
 
 def load_config(source: Source, flags: Sequence[str] = (), *changes: Layer) -> Config:
     """A config that the user has passed, so the modules that it names may be imported."""
-    return _build(Config(), _trusted([*_layers(source), *changes, *_parse_flags(flags)]))
+    name, own = split_source(source)
+    return build(
+        Config(), trusted([*(read_layers(name) if name is not None else ()), *own, *changes, *parse_flags(flags)])
+    )
 
 
-def _layers(source: Source) -> list[Layer]:
+def split_source(source: Source | None) -> tuple[str | None, list[Layer]]:
+    """The name of a recipe or file, and for a dict, whose `base` that is, its own settings."""
     if not isinstance(source, Mapping):
-        return _read(os.fspath(source), seen=())
+        return None if source is None else os.fspath(source), []
     try:  # a copy, in the types that a file would give
         settings = json.loads(json.dumps(dict(source), default=os.fspath))
     except (TypeError, ValueError) as error:
         raise TigerError(f"A config holds only plain values, and names code as `module:name`: {error}.") from None
-    return _with_base("the config", settings, "", seen=())
+    if not isinstance(base := settings.pop("base", None), str | None):
+        raise TigerError("`base` in the config should name a recipe or a file.")
+    return base, [("the config", settings)]
 
 
 def stored_config(path: str) -> Config:
     """A run's own config, which may be someone else's."""
-    return _build(Config(), _read(path, seen=()))
+    return build(Config(), read_layers(path))
 
 
-def _trusted(layers: list[Layer]) -> list[Layer]:
+def trusted(layers: list[Layer]) -> list[Layer]:
+    """Allows the modules that the layers name to be imported."""
     words = (
         word for _, settings in layers for v in flatten(settings).values() for word in re.findall(r"[\w.:]+", str(v))
     )
@@ -71,7 +81,7 @@ def _trusted(layers: list[Layer]) -> list[Layer]:
 def read_table(name: str) -> Table:
     if not storage.is_file(path := TABLES.get(name) or storage.resolve(name)):
         raise TigerError(f"There is no table {name}. Name a YAML file, or one of: {', '.join(TABLES)}.")
-    tree = _yaml(storage.read_text(path), path)
+    tree = parse_yaml(storage.read_text(path), path)
     try:
         rows, towers = (
             {str(key): {**(row or {})} for key, row in tree.get(part, {}).items()} for part in ("rows", "towers")
@@ -93,20 +103,23 @@ def _beside(path: str, base: str) -> str:
 
 
 def with_flags(config: Config, flags: Sequence[str]) -> Config:
-    return _build(config, _trusted(_parse_flags(flags)))
+    return build(config, trusted(parse_flags(flags)))
 
 
-def _build(base: Config, changes: list[Layer]) -> Config:
-    layers = [("the defaults", base.model_dump(mode="json")), *changes]
-    tree: dict[str, Any] = {}
-    for _, settings in layers:
-        tree = _merge(tree, settings)
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    """The config with other values for some dotted keys."""
+    return build(config, [("the run's record", _nested(key, value)) for key, value in values.items()])
+
+
+def build(base: Config, changes: list[Layer]) -> Config:
+    """The `base` with the layers on top, or an error that names the setting and where it came from."""
+    layers = [("the defaults", base.model_dump()), *changes]
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(merged(layers))
     except ValidationError as error:
         # A misspelt key also leaves others missing; the spelling is the cause.
         fault = min(error.errors(), key=lambda f: (f["type"] != "extra_forbidden", "not_called" in f["type"]))
-        raise TigerError(_explain(dict(fault), layers)) from None
+        raise TigerError(redacted(_explain(dict(fault), layers))) from None
 
 
 def dump_config(config: Config) -> str:
@@ -115,42 +128,29 @@ def dump_config(config: Config) -> str:
     return text.getvalue()
 
 
-def _read(name: str, seen: tuple[str, ...]) -> list[Layer]:
+def read_layers(name: str, seen: tuple[str, ...] = ()) -> list[Layer]:
     """A file's settings, after those of the files that its `base` leads to."""
     if (shipped := name.partition("/"))[0] in TABLES and not storage.is_file(storage.resolve(name)):
         table = read_table(shipped[0])
         if shipped[2] not in table.rows:
             raise TigerError(f"There is no config {name}. The rows of {shipped[0]} are: {', '.join(table.rows)}.")
-        return [*_read(table.base, seen), (name, table.rows[shipped[2]])]
+        return [*read_layers(table.base, seen), (name, table.rows[shipped[2]])]
     path = RECIPES.get(name) or storage.resolve(name)
     if path in seen:
         raise TigerError(f"{path} is its own base. Remove one `base` line.")
     if not storage.is_file(path):
         raise TigerError(f"There is no config {name}. Name a YAML file, or one of the recipes: {', '.join(RECIPES)}.")
-    settings = _yaml(storage.read_text(path), path)
+    settings = parse_yaml(storage.read_text(path), path)
     if not isinstance(settings, dict):
         raise TigerError(f"{path} should hold `key: value` lines, such as `base: small`.")
-    return _with_base(path, settings, path, (*seen, path))
-
-
-def _with_base(origin: str, settings: dict[str, Any], path: str, seen: tuple[str, ...]) -> list[Layer]:
     if "base" not in settings:
-        return [(origin, settings)]
+        return [(path, settings)]
     if not isinstance(base := settings.pop("base"), str):
-        raise TigerError(f"`base` in {origin} should name a recipe or a file.")
-    return [*_read(_beside(path, base), seen), (origin, settings)]
+        raise TigerError(f"`base` in {path} should name a recipe or a file.")
+    return [*read_layers(_beside(path, base), (*seen, path)), (path, settings)]
 
 
-def _yaml(text: str, origin: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{origin}, line {mark.line + 1}," if mark else origin
-        raise TigerError(f"{where} is not valid YAML: {getattr(error, 'problem', error)}.") from None
-
-
-def _parse_flags(flags: Sequence[str]) -> list[Layer]:
+def parse_flags(flags: Sequence[str]) -> list[Layer]:
     layers, words = [], list(flags)
     while words:
         flag, joined, text = words.pop(0).partition("=")
@@ -161,19 +161,27 @@ def _parse_flags(flags: Sequence[str]) -> list[Layer]:
                 raise TigerError(f"{flag} is not a flag of this command, or is a setting that lacks its value.")
             text = words.pop(0)
         # Anything else stays text until the key's own type reads it.
-        value: Any = _yaml(text, flag) if text == "null" or text.startswith("[") else text
-        for key in reversed(flag[2:].split(".")):
-            value = {key: value}
-        layers.append(("the command line", value))
+        value: Any = parse_yaml(text, flag) if text == "null" or text.startswith("[") else text
+        layers.append(("the command line", _nested(flag[2:], value)))
     return layers
 
 
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def merged(layers: list[Layer]) -> dict[str, Any]:
+    return reduce(_merge, (settings for _, settings in layers), {})
+
+
 def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(old)
+    tree = dict(old)
     for key, value in new.items():
         both = isinstance(value, dict) and isinstance(old.get(key), dict)
-        merged[key] = _merge(old[key], value) if both else value
-    return merged
+        tree[key] = _merge(old[key], value) if both else value
+    return tree
 
 
 def all_keys() -> list[str]:

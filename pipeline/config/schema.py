@@ -9,9 +9,11 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
@@ -19,6 +21,7 @@ from pydantic import (
 from .. import plugins, storage
 from ..errors import TigerError
 from .metrics import METRICS
+from .secrets import redacted
 
 # Keys that leave the mathematics as it is, so that a run can be resumed with other values.
 MAY_CHANGE = (
@@ -28,12 +31,20 @@ MAY_CHANGE = (
     "train.device",
     "train.compile",
     "train.cuda_graphs",
+    "train.rescues",
     "text.",  # the encoder is held to its digest, wherever its files are
     "checkpoint.",
     "parallel.",
     "eval.",
     "tracking.",
 )
+# Keys that alter the mathematics and may change even so, each change being recorded with its step.
+STEERABLE = (
+    r"seed|(towers\.\w+|losses\.\w+|pixels)\.weight"
+    r"|train\.(lr_[gd]|batch_size|clip_weight|beta[12]|max_grad_norm_[gd]|warmup_steps|decay(_start|_steps|_to)?|reseed)"
+)
+Width = Annotated[int, Field(gt=0, le=8192)]
+Kernel = Annotated[int, Field(gt=0, le=32)]
 Plugin = Annotated[str, Field(pattern=plugins.PATTERN)]  # `module:name`, of an object in the user's own code
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 # What a run logs under names of its own, beside the user's loss terms.
@@ -54,9 +65,9 @@ class Section(BaseModel):
 
 class Model(Section):
     size: int = 256
-    width: PositiveInt = 64
-    noise_dim: PositiveInt = 100
-    deep_fusions: PositiveInt = 2
+    width: int = Field(default=64, gt=0, le=512)
+    noise_dim: Width = 100
+    deep_fusions: int = Field(default=2, gt=0, le=16)
     global_fusion: tuple[Literal["local", "dilated", "mix"], ...] = ("local", "dilated", "mix")
     tanh: bool = False
     generator: Plugin | None = None  # a subclass of `Generator`
@@ -76,7 +87,7 @@ class Model(Section):
 
 class Network(Section):
     name: str
-    size: PositiveInt = 224
+    size: int = Field(default=224, gt=0, le=2048)
 
 
 class Tower(Network):
@@ -108,16 +119,16 @@ class Text(Section):
 class Pixels(Section):
     """DF-GAN's discriminator, as one more head."""
 
-    width: PositiveInt = 32
+    width: int = Field(default=32, gt=0, le=512)
     weight: PositiveFloat = 1.0
     two_way: bool = False
 
 
 class Heads(Section):
-    width: PositiveInt = 512
-    kernel: PositiveInt = 3
-    assessor_width: PositiveInt = 128
-    assessor_kernel: PositiveInt = 4
+    width: Width = 512
+    kernel: Kernel = 3
+    assessor_width: Width = 128
+    assessor_kernel: Kernel = 4
     projection: bool = False
 
     @field_validator("kernel")
@@ -139,11 +150,22 @@ class Loss(Section):
 
 class Train(Section):
     steps: PositiveInt = 642_688  # 30 epochs of the CC12M mirrors' 10,968,539 samples
-    batch_size: PositiveInt = 512
+    batch_size: int = Field(default=512, gt=0, le=2**16)
     group_size: int = Field(default=8, ge=2)
     micro_batch: PositiveInt = 64
     lr_g: PositiveFloat = 1e-4
     lr_d: PositiveFloat = 4e-4
+    warmup_steps: NonNegativeInt = 0
+    decay: Literal["cosine", "linear"] = "cosine"
+    decay_start: NonNegativeInt = 0
+    decay_steps: NonNegativeInt = 0  # 0: no decay. It does not follow `steps`, which may be raised later
+    decay_to: float = Field(default=0.0, ge=0, le=1)
+    beta1: float = Field(default=0.0, ge=0, lt=1)
+    beta2: float = Field(default=0.9, ge=0, lt=1)
+    max_grad_norm_g: PositiveFloat | None = None
+    max_grad_norm_d: PositiveFloat | None = None
+    reseed: NonNegativeInt = 0
+    rescues: NonNegativeInt = 3
     clip_weight: NonNegativeFloat = 4.0
     semantic_loss: Literal["cosine", "infonce"] = "cosine"
     temperature: PositiveFloat = 0.1
@@ -159,11 +181,13 @@ class Train(Section):
     log_every: PositiveInt = 50
 
     @model_validator(mode="after")
-    def _whole_groups(self) -> Self:
+    def _consistent(self) -> Self:
         if self.batch_size % self.group_size:
             raise ValueError(f"batch_size {self.batch_size} should be a multiple of group_size {self.group_size}")
         if self.micro_batch < self.group_size:
             raise ValueError(f"micro_batch {self.micro_batch} should be at least group_size {self.group_size}")
+        if not self.decay_steps and (self.decay_start or self.decay_to or self.decay != "cosine"):
+            raise ValueError("a decay needs its length, so set decay_steps")
         return self
 
     @property
@@ -193,6 +217,7 @@ class Train(Section):
 class Checkpoints(Section):
     every: PositiveInt = 5000
     keep: Annotated[int, Field(ge=2)] | None = 5  # two, so that a damaged one has another behind it
+    history: bool = True
 
 
 class Parallel(Section):
@@ -270,6 +295,19 @@ class Tracking(Section):
     experiment: str = Field(default="tiger-gan", min_length=1)
     prompts: tuple[str, ...] = Field(default=(), max_length=64)
 
+    @field_serializer("uri", when_used="json-unless-none")
+    def _without_secrets(self, uri: str) -> str:
+        return redacted(uri)
+
+
+class Change(Section):
+    """A setting that was `old` up to and including `step`, and `new` after it."""
+
+    step: NonNegativeInt
+    key: str = Field(pattern=f"^({STEERABLE})$")
+    old: int | float | str | None
+    new: int | float | str | None
+
 
 class Config(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -287,6 +325,12 @@ class Config(Section):
     parallel: Parallel = Parallel()
     eval: Eval = Eval()
     tracking: Tracking = Tracking()
+    changes: tuple[Change, ...] = ()
+
+    @field_validator("changes")
+    @classmethod
+    def _by_step(cls, changes: tuple[Change, ...]) -> tuple[Change, ...]:
+        return tuple(sorted(changes, key=lambda change: (change.step, change.key)))
 
     @field_validator("towers")
     @classmethod
@@ -311,6 +355,11 @@ class Config(Section):
         if not self.heads_used:
             raise ValueError("nothing judges the images: give a tower a weight, or set pixels.weight")
         return self
+
+    @property
+    def step_seed(self) -> int:
+        """The seed of the batches and the noise. Each `train.reseed` gives one that no `seed` does."""
+        return self.seed + self.train.reseed * 2**63
 
     @property
     def used_towers(self) -> dict[str, Tower]:

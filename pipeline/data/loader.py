@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..config.changes import at
 from ..config.schema import Config
 from ..distributed.cluster import cores
 from ..rng import Purpose, make_rng
-from .order import Order
+from .order import order_of
 from .shards import Sample, Shards
 from .tokens import tokenize
 
@@ -50,9 +51,9 @@ def batches(
     device: torch.device | None = None,
     tokenize: Tokenize = tokenize,
 ) -> Iterator[Batch]:
-    """From step `start`, counted from 0, without end."""
-    train = config.train
-    order = Order(shards.samples, train.batch_size, train.group_size, config.seed)
+    """From step `start`, counted from 0, without end, and with the settings of that step."""
+    config = at(config, start + 1)
+    train, order = config.train, order_of(shards.samples, config)
     share = train.groups // world_size
     streams = range(rank * share, (rank + 1) * share)
     decoders = max(1, min(MAX_DECODERS, cores() // min(world_size, NODE_RANKS)))
@@ -71,7 +72,7 @@ def batches(
     def decoded() -> Iterator[Batch]:
         pool = _threads(decoders)  # whose threads end when it is dropped
         for step, groups in enumerate(_by_step(_ahead(pieces(), 1), -(-share // STREAMS_AT_ONCE)), start):
-            rngs = [make_rng(config.seed, Purpose.GROUP, step, s) for s in streams]
+            rngs = [make_rng(config.step_seed, Purpose.GROUP, step, s) for s in streams]
             batch = _assemble(groups, rngs, config, tokenize, pool, decoders)
             if device and device.type == "cuda":
                 with torch.cuda.device(device):  # this thread's own would be GPU 0, on every rank

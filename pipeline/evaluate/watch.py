@@ -10,6 +10,7 @@ from typing import Any
 from .. import storage
 from ..errors import Damaged
 from ..runs.checkpoint import Checkpoint
+from ..runs.logs import INTERRUPTED
 from ..runs.run import Run
 from ..runs.scores import Series, begin_series
 from .scorer import Scorer
@@ -30,17 +31,23 @@ def watch(
     series, full = begin_series(run, light.protocol, scorer.protocol)
     rested = began + (time.monotonic() - began) / share  # reading the reference was work too
     damaged: set[int] = set()
+    training = True
 
     def unscored(number: int, steps: Iterable[int]) -> list[int]:
         scored = damaged.union(run.numbers(f"scores/{number}"))
         return [step for step in steps if step not in scored and run.has_checkpoint(step)]
 
     while not (stop and stop.is_set()):
-        ended = run.has_checkpoint(last_step) or run.facts()["status"] in ("FINISHED", "FAILED")
+        facts = run.facts()
+        interrupted = facts["status"] == "KILLED" and facts.get("reason") == INTERRUPTED
+        ended = run.has_checkpoint(last_step) or facts["status"] in ("FINISHED", "FAILED") or interrupted
         began = time.monotonic()
         if (ended or began >= rested) and (waiting := unscored(series, run.numbers("checkpoints"))):
             chosen, number, marks = light, series, {}
         elif not ended:
+            before, training = training, run.state() == "RUNNING"
+            if before and not training:  # a scheduler may requeue it
+                log.info("No job is training %s. Waiting for it to be resumed; Ctrl-C ends this.", run.root)
             time.sleep(POLL_SECONDS)
             continue
         elif waiting := unscored(full, _finalists(Series.read(run, series))):
@@ -55,6 +62,8 @@ def watch(
             result = chosen.score(checkpoint := Checkpoint(run.checkpoint_path(step)))
             if step == last_step:  # when training no longer shares the device
                 result["cost"] = chosen.cost(checkpoint)
+            if run.facts().get("attempt") != facts.get("attempt"):  # the run was taken back, and this step may be gone
+                continue
             storage.write_json(run.score_path(number, step), {**result, **marks, "time": time.time()})
         except Damaged as error:
             run.note(f"Step {step} is not scored: {error}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import storage
+from ..config.changes import images_seen
 from ..config.schema import Config
 from ..errors import TigerError
 from ..runs.checkpoint import EXPORT_MARKER, Checkpoint, save_parts
@@ -91,8 +92,10 @@ def _card(config: Config, facts: dict[str, Any], usage: str) -> str:
     ]
     origin = "These are weights from DF-GAN's own code."
     if data := facts["data"]:
+        resized = any(change.key == "train.batch_size" for change in config.changes)
+        batch = f"({images_seen(config, facts['step']):,} images)" if resized else f"of {config.train.batch_size}"
         origin = (
-            f"These are the averaged weights after {facts['step']:,} steps of {config.train.batch_size} on "
+            f"These are the averaged weights after {facts['step']:,} steps {batch} on "
             f"{data['samples']:,} samples (fingerprint `{data['fingerprint'][:16]}`)"
             + (", starting from another model." if config.train.start_from else ".")
         )

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from .. import storage
-from ..config.recipes import load_config
 from ..data import twemoji
 from ..data.options import Options
 from ..data.sources import open_source
 from ..distributed import cluster
 from ..errors import TigerError
+from ..runs.resuming import resolve
 from ..runs.run import Run
 from . import training
 
@@ -21,11 +21,12 @@ log = logging.getLogger(__name__)
 
 
 def demo(out: str, flags: Sequence[str]) -> None:
-    out, config = storage.resolve(out), load_config("demo", flags)
+    out = storage.resolve(out)
     images, run = f"{out}/twemoji", Run(f"{out}/run")
     cluster.check_lasting(out)
     if storage.is_file(out) or set(storage.names(out)) - {"twemoji", "run"} or not twemoji.is_ours(images):
         raise TigerError(f"{out} already holds something else. Name a new folder with --out.")
+    config, given = resolve(run, "demo", flags)
     run.check(config)
     log.info("%s", twemoji.CREDIT)
     twemoji.write_folder(images)
@@ -34,7 +35,7 @@ def demo(out: str, flags: Sequence[str]) -> None:
     prompts = config.tracking.prompts or sorted({caption.split()[0]: caption for caption in captions}.values())
     config = config.model_copy(update={"tracking": config.tracking.model_copy(update={"prompts": tuple(prompts)})})
     os.environ.pop("RAY_ADDRESS", None)
-    training.pretrain(config, images, images, run.root, Options())
+    training.pretrain(config, images, images, run.root, Options(), None, given)
     tiger = "tiger" if shutil.which("tiger") == sys.argv[0] else shlex.quote(sys.argv[0])
     print(f"Images:   {run.grid_path(config.train.steps)}")
     print(f"Draw more:  {tiger} generate {shlex.quote(run.root)} 'green heart' --out images")

@@ -25,7 +25,7 @@ from ..distributed.ranks import GRACE_SECONDS, Ranks
 from ..distributed.stopping import stop_is_wanted
 from ..errors import TigerError
 from ..progress import repeating
-from ..runs.retention import set_aside_damaged
+from ..runs.rewinding import rewind, set_aside_damaged
 from ..runs.run import Run
 from ..train.memory import out_of_memory
 
@@ -95,6 +95,7 @@ def train_on_ray(loop: Callable[[Ranks], None], config: Config, run: Run) -> Non
                 ) from None
             run.note(f"Training failed, and restarts from its newest checkpoint: {str(error).strip().splitlines()[-1]}")
             set_aside_damaged(run)
+            rewind(run, other_course=False)
         if run.latest_step() == config.train.steps or stop_is_wanted():
             return
         placement = _wait_for_room(config, placement.gpu)

@@ -1,12 +1,14 @@
 """The checks that come before a job writes anything. A job stops at the first failure; `tiger doctor` lists all."""
 
+import hashlib
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from .. import plugins, storage
 from ..config.schema import Config
+from ..config.secrets import redacted
 from ..data.options import Options
 from ..data.plan import Plan, plan
 from ..data.shards import Shards, is_sharded
@@ -80,7 +82,9 @@ class Preflight:
     def check_source(self) -> str:
         path, options = self.inputs.data or self.inputs.source, self.inputs.options
         assert path
-        if not self.inputs.data and not is_sharded(path, options):
+        if not self.inputs.data and self._has_sharded(path, options):
+            path = f"{self.run.root}/shards"
+        elif not self.inputs.data and not is_sharded(path, options):
             work = plan(path, f"{self.run.root}/shards", replace(options, size=self.config.model.size))
             self.run.check(self.config, origin=work.origin)
             if not storage.is_file(f"{work.out}/manifest.json"):
@@ -89,6 +93,13 @@ class Preflight:
             path = work.out
         self.shards = checked_shards(self.config, self.run, path)
         return f"{self.shards.samples:,} samples in {self.shards.root}"
+
+    def _has_sharded(self, source: str, options: Options) -> bool:
+        """A run keeps to the shards that it made of a source, though files may have been put into that source since."""
+        known = self.run.inputs()
+        if known.get("source") != source_digest(source, options) or self.run.latest_step() is None:
+            return False
+        return storage.is_file(f"{self.run.root}/shards/manifest.json")
 
     def check_eval_source(self) -> str:
         assert self.inputs.eval_source
@@ -143,6 +154,13 @@ def _check_node(config: Config, run: Run, scoring: bool) -> None:
             weights.load_scoring_network(config, role)
     except (TigerError, OSError) as error:
         raise TigerError(f"On {socket.gethostname()}: {error}") from None
+
+
+def source_digest(source: str, options: Options) -> str:
+    """Tells whether a command names the source as an earlier one did, without storing an address's credentials."""
+    where = source if "://" in source else storage.resolve(source)
+    chosen = {key: value for key, value in asdict(options).items() if value and key != "fetching"}
+    return hashlib.sha256(redacted(repr([where, sorted(chosen.items())])).encode()).hexdigest()
 
 
 def open_shards(path: str, run: Run) -> Shards:

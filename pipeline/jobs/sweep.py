@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import storage
-from ..config.recipes import Table, load_config, read_table
+from ..config.changes import at, with_rescues
+from ..config.recipes import Table, load_config, read_table, stored_config
 from ..config.schema import Config
+from ..config.secrets import redacted
 from ..data.options import Options
 from ..data.plan import plan
 from ..data.sharding import shard
 from ..data.shards import is_sharded
 from ..errors import TigerError
+from ..runs.comparing import markdown_table
 from ..runs.run import FORMAT, SWEEP_MARKER, Run
 from ..runs.scores import Series, reported
 from . import training
@@ -91,7 +94,9 @@ class Sweep:
     def config(self, name: str, changes: dict[str, Any]) -> Config:
         """The rows share the reference's features."""
         flags = [f"--eval.cache={self.out}/cache", *self.request.settings]
-        return load_config(self.request.config or self.table.base, flags, (f"{self.table.path}, row {name}", changes))
+        config = load_config(self.request.config or self.table.base, flags, (f"{self.table.path}, row {name}", changes))
+        run = Run(f"{self.out}/{name}")
+        return config if run.latest_step() is None else with_rescues(config, stored_config(run.config_path))
 
     def begin(self, options: Options) -> None:
         source, work = self.request.source, None
@@ -107,9 +112,8 @@ class Sweep:
     def run(self, name: str, config: Config) -> None:
         """A row that fails, as by diverging, does not hold up the others."""
         run = Run(f"{self.out}/{name}")
-        asked = json.dumps(
-            [config.model_dump(mode="json"), self.shards, self.request.eval_source, self.request.eval_split]
-        )
+        held_out = redacted(self.request.eval_source), self.request.eval_split
+        asked = json.dumps([at(config, 0).model_dump(mode="json"), self.shards, *held_out])
         done = f"{run.root}/swept.json"
         try:
             if not (storage.is_file(done) and storage.read_text(done) == asked):
@@ -121,7 +125,7 @@ class Sweep:
             self.outcomes[name] = reported(run) or "it has no score"
         except TigerError as error:
             log.warning("Row %s has failed: %s", name, error)
-            self.outcomes[name] = " ".join(str(error).split())
+            self.outcomes[name] = " ".join(redacted(str(error)).split())
 
     def with_towers(self, chosen: list[str]) -> dict[str, Any]:
         """Only the `chosen` have heads, with their rounds' weights."""
@@ -161,12 +165,9 @@ class Sweep:
                     *("" if v is None else f"{v:.4g}" for v in cells),
                 ]
             )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        text = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
         protocols = {json.dumps({**r["protocol"], "checkpoint": None, "step": None}) for r in scored.values()}
         notes = [f"{name}: {outcome}" for name, outcome in self.outcomes.items() if isinstance(outcome, str)]
         notes += [f"Chosen towers: {', '.join(self.chosen)}."] * bool(self.chosen)
         notes += ["These rows were scored under different protocols, and cannot be compared."] * (len(protocols) > 1)
         notes += ["The paper's scores are of its own, unstated protocol."] * bool(theirs)
-        return "\n\n".join([text, *notes])
+        return "\n\n".join([markdown_table(lines), *notes])

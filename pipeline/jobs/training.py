@@ -9,6 +9,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from .. import plugins
+from ..config.changes import describe, with_rescues
+from ..config.recipes import stored_config
 from ..config.schema import Config
 from ..data import sharding
 from ..data.options import Options
@@ -18,14 +20,15 @@ from ..distributed import cluster
 from ..distributed.launcher import check_world, join_world, launched_rank
 from ..distributed.stopping import stopping_on_term
 from ..errors import Stopped
+from ..runs.claiming import claimed
 from ..runs.logs import logged, reason
 from ..runs.overview import score_lines
-from ..runs.reporting import showing_notes, showing_progress
-from ..runs.retention import set_aside_damaged
+from ..runs.reporting import showing_progress
+from ..runs.resuming import Given, portable, stored_input, stored_shards
 from ..runs.run import Run
 from ..runs.scores import all_series
 from .devices import check_gpu
-from .preflight import Inputs, Preflight, checked_shards, open_shards
+from .preflight import Inputs, Preflight, checked_shards, open_shards, source_digest
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
@@ -34,9 +37,10 @@ log = logging.getLogger(__name__)
 GRID_PROMPTS = 12
 
 
-def train(config: Config, data: str, folder: str) -> None:
-    """In this process, as one rank of a launcher, or on Ray with `parallel.workers`."""
+def train(config: Config, data: str | None, folder: str, given: Given | None = None) -> None:
+    """In this process, as one rank of a launcher, or on Ray with `parallel.workers`. `data` defaults to the run's."""
     run, rank = Run(folder), launched_rank()
+    data = data or stored_shards(run, "--data")
     if rank:  # rank 0 checks, claims and reports for all; if it refuses, the launcher ends the others
         check_world(config)
         check_gpu(config, run)
@@ -45,22 +49,39 @@ def train(config: Config, data: str, folder: str) -> None:
     job = Preflight(config, run, Inputs(data), on_ray=rank is None and (config.parallel.workers or 1) > 1)
     job.check()
     assert job.shards
-    with _claimed(run, config, job.on_ray):
+    with _claimed(run, config, given, {"command": "train", "shards": portable(run, data)}, job.on_ray):
         _train(config, job.shards, run, config.tracking.prompts, job.on_ray)
     log.info("Done. The newest samples are in %s", run.grid_path(config.train.steps))
 
 
 def pretrain(
-    config: Config, source: str, eval_source: str | None, folder: str, options: Options, eval_split: str | None = None
+    config: Config,
+    source: str | None,
+    eval_source: str | None,
+    folder: str,
+    options: Options,
+    eval_split: str | None = None,
+    given: Given | None = None,
 ) -> None:
-    """Shards, trains and scores on Ray. With nothing to score on and one worker, it trains in this process."""
-    run, on_ray = Run(folder), bool(eval_source) or (config.parallel.workers or 1) > 1
-    job = Preflight(config, run, Inputs(None, source, options, eval_source, eval_split), on_ray)
+    """Shards, trains and scores on Ray. With nothing to score on and one worker, it trains in this process.
+
+    A run that is resumed has its own shards and held-out images, unless others are named.
+    """
+    run = Run(folder)
+    if not eval_source and (eval_source := stored_input(run, "eval_source", "--eval_source")):
+        eval_split = eval_split or run.inputs()["eval_split"] or None
+    on_ray = bool(eval_source) or (config.parallel.workers or 1) > 1
+    job = Preflight(
+        config, run, Inputs(None, source or stored_shards(run, "--source"), options, eval_source, eval_split), on_ray
+    )
     job.check()
     shards, reference = job.shards, job.reference
+    inputs = {"command": "pretrain", "shards": portable(run, shards.root) if shards else "shards"}
+    inputs |= {"source": source_digest(source, options)} if source else {}
+    inputs |= {"eval_source": portable(run, eval_source), "eval_split": eval_split or ""} if eval_source else {}
     captioned = (row.captions[0] for row in (reference.rows() if reference else ()) if row.captions)
     prompts = config.tracking.prompts or list(islice(captioned, GRID_PROMPTS))
-    with _claimed(run, config, on_ray), ExitStack() as stack:
+    with _claimed(run, config, given, inputs, on_ray), ExitStack() as stack:
         if reference:
             stack.enter_context(_scoring(config, reference, run))
         if job.sharding:
@@ -89,12 +110,11 @@ def _scoring(config: Config, reference: Source, run: Run) -> Iterator[None]:
 
 
 @contextmanager
-def _claimed(run: Run, config: Config, on_ray: bool) -> Iterator[None]:
-    from ..tracking.mirror import tracked
+def _claimed(run: Run, config: Config, given: Given | None, inputs: dict[str, str], on_ray: bool) -> Iterator[None]:
+    from ..tracking.following import tracked
 
-    with run.claimed(config, tracked), logged(run.root, None if on_ray else 0), showing_notes(run):
+    with claimed(run, config, given or {}, inputs, tracked), logged(run.root, None if on_ray else 0):
         log.debug("Code: %s", run.facts()["code"])
-        set_aside_damaged(run)
         yield
 
 
@@ -104,6 +124,9 @@ def _train(config: Config, shards: Shards, run: Run, prompts: Sequence[str], on_
         log.info("%s has reached step %d already. Raise train.steps to go on.", run.root, start)
         return
     log.info("Training from step %d on %s samples, with %s.", start, f"{shards.samples:,}", config.parallel.backend)
+    for change in config.changes:
+        if change.step >= start:
+            log.info("After step %d, %s.", change.step, describe(change))
     prompts = prompts or [sample.captions[0] for sample in shards.some(GRID_PROMPTS)]
     with showing_progress(run, config, start):
         (_train_on_ray if on_ray else _train_here)(config, shards, run, prompts)
@@ -156,4 +179,5 @@ def _ray_worker(
     cluster.check_shared(run.marker)  # before a log is written where nobody would find it
     with logged(run.root, ranks.rank):
         check_gpu(config, run)  # Ray also counts GPUs that torch cannot use, and a node may be new since the job began
+        config = with_rescues(config, stored_config(run.config_path))  # those of the workers before a restart
         loop.train(config, shards, run, prompts, ranks, restarted=True)

@@ -30,9 +30,9 @@ def weight_sources(config: Config, scoring: bool) -> frozenset[str]:
 
 def load_towers(config: Config, run: Run) -> str:
     """Loads the towers and the text encoder, holds them to the run's checkpoint, and returns names and digests."""
-    from ..train.loop import frozen_and_state
+    from ..train.loop import frozen_and_state, starting_point
 
-    frozen, _ = frozen_and_state(config, run.latest())
+    frozen, _ = frozen_and_state(config, *starting_point(config, run))
     return ", ".join(f"{role} {known['name']} ({known['sha256'][:8]})" for role, known in frozen.identities.items())
 
 

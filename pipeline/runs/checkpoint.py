@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
 
 from .. import storage
 from ..config.schema import Config
@@ -12,18 +15,29 @@ from ..errors import Damaged, TigerError
 if TYPE_CHECKING:  # the command line reads markers before it has loaded torch
     from ..distributed.backends.learner import Tensors
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "checkpoint.json"
 EXPORT_MARKER = "config.json"
+OWN_FILE = re.compile(
+    r"(((generator|heads)(_adam)?|ema|text)\.safetensors|metrics\.jsonl|checkpoint\.json(\.damaged)?)(\.\w+\.partial)?"
+)
 
 
-def save_checkpoint(path: str, state: "dict[str, Tensors]", log: bytes, record: dict[str, Any]) -> None:
+def save_checkpoint(path: str, state: "dict[str, Tensors]", record: dict[str, Any]) -> None:
     from safetensors.torch import save
 
-    storage.remove(path)  # what a killed job left of it
-    storage.write(f"{path}/metrics.jsonl", log)
-    parts = ((part, save(tensors)) for part, tensors in state.items())
-    save_parts(path, parts, {**record, "metrics_sha256": hashlib.sha256(log).hexdigest()}, MARKER)
+    remove_checkpoint(path)  # what a killed job left of it
+    save_parts(path, ((part, save(tensors)) for part, tensors in state.items()), record, MARKER)
+
+
+def remove_checkpoint(path: str) -> None:
+    """Removes the files that a checkpoint consists of, and no other. Of a link, it removes only the link."""
+    if storage.is_link(path):
+        storage.remove(path)
+        return
+    for name in filter(OWN_FILE.fullmatch, storage.names(path, unfinished=True)):
+        storage.remove(f"{path}/{name}")
+    storage.remove_if_empty(path)
 
 
 def save_parts(path: str, parts: Iterable[tuple[str, bytes]], record: dict[str, Any], marker: str) -> None:
@@ -44,8 +58,17 @@ class Checkpoint:
         except ValueError:
             raise Damaged(f"{path}/{marker}") from None
         self.record = storage.versioned(record, f"{path}/{marker}", FORMAT)
+        if missing := {"step", "config", "sha256"} - self.record.keys():
+            raise TigerError(f"{path}/{marker} lacks `{min(missing)}`. Restore it, or use another checkpoint.")
         self.step: int = self.record["step"]
-        self.config = Config.model_validate(self.record["config"])
+        try:
+            self.config = Config.model_validate(self.record["config"])
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise TigerError(
+                f"This release cannot use the setting {'.'.join(map(str, fault['loc']))} in {path}/{marker}: "
+                f"{fault['msg']}. Upgrade tiger-gan if a later release wrote it, or else restore the file."
+            ) from None
 
     def tensors(self, part: str) -> "Tensors":
         from safetensors.torch import load
@@ -53,11 +76,12 @@ class Checkpoint:
         return load(self.part(part))
 
     def log(self) -> bytes:
-        """The run's `metrics.jsonl` up to this step."""
+        """The run's `metrics.jsonl` up to this step, of which a checkpoint of format 1 has a copy."""
         return self._read("metrics.jsonl", self.record["metrics_sha256"])
 
     def verify(self) -> None:
-        self.log()
+        if "metrics_sha256" in self.record:
+            self.log()
         for part in self.record["sha256"]:
             self.part(part)
 

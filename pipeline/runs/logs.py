@@ -14,6 +14,7 @@ from ..progress import repeating
 from ..storage.journal import Journal
 
 log = logging.getLogger("tiger_gan")
+INTERRUPTED = "Interrupted."
 FLUSH_SECONDS = 2
 PATIENCE_SECONDS = 60  # for the last lines: storage may be what has failed
 
@@ -96,5 +97,5 @@ def logged(root: str, rank: int | None) -> Iterator[None]:
 def reason(error: BaseException) -> str:
     """Why a job ended, as it is stored in `run.json`."""
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted."
+        return INTERRUPTED
     return redacted(str(error) if isinstance(error, TigerError | Stopped) else f"{type(error).__name__}: {error}")

@@ -8,12 +8,13 @@ from .advice import advice
 from .checkpoint import Checkpoint
 from .run import LogFollower, Run
 from .scores import Series, all_series, in_use
+from .timeline import timeline
 
 
 def inspect_run(run: Run) -> Iterator[str]:
     """The report's lines. Damage is an error, after them."""
     config, steps = stored_config(run.config_path), list(filter(run.has_checkpoint, run.numbers("checkpoints")))
-    yield f"Run         {run.root}, {run.facts()['status']}"
+    yield f"Run         {run.root}, {(state := run.state())}"
     if why := run.facts().get("reason"):
         yield "Reason      " + why.replace("\n", "\n            ")
     yield f"Checkpoints {', '.join(map(str, steps)) or 'none'}, of {config.train.steps} steps"
@@ -22,10 +23,10 @@ def inspect_run(run: Run) -> Iterator[str]:
         yield f"Last logged {_figures({key: record[key] for key in shown if key in record})}"
     for series in (scored := all_series(run)):
         yield from score_lines(series)
-    for text in advice(run, config, run.facts()["status"], records, in_use(scored)):
+    for text in advice(run, config, state, records, in_use(scored)):
         yield "Next        " + text.replace("\n", "\n              ")
-    for number in run.numbers("notes"):
-        yield f"Note        {run.read_note(number)}"
+    for event in timeline(run.facts(), config, {number: run.read_note(number) for number in run.numbers("notes")}):
+        yield f"Note        {event}"
     faults = []
     for step in steps:
         try:

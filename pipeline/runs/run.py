@@ -4,22 +4,30 @@ import json
 import os
 import re
 import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from .. import storage
+from ..config.changes import at, check_changes
 from ..config.recipes import dump_config
 from ..config.schema import MAY_CHANGE, Config
-from ..errors import Damaged, Stopped, TigerError
-from ..storage import lease, streams
+from ..config.secrets import redacted
+from ..errors import Damaged, TigerError
+from ..storage import journal, lease, streams
 from .checkpoint import EXPORT_MARKER, MARKER, Checkpoint
-from .logs import reason
-from .version import code_version
 
 FORMAT = 1
 SWEEP_MARKER = "tiger-sweep.json"
+ENTRIES = {  # the names that a run gives to what it puts in each of its folders
+    "checkpoints": r"\d{8,}",
+    "history": r"\d{8,}\.jsonl",
+    "notes": r"\d{19,}\.txt",
+    "samples": r"\d{8,}\.png",
+    "scores": r"\d+",
+    "scores/": r"\d{8,}\.json",
+    "scoring": r"\d{8,}\.\d+",
+}
 
 
 class Run:
@@ -41,6 +49,16 @@ class Run:
         """The run's `id`, the `status` of its last job as MLflow names it, and the `reason` if that ended early."""
         return storage.read_versioned(self.marker, FORMAT)
 
+    def state(self) -> str:
+        """The last job's status, or `SILENT` if that job has gone without recording its end."""
+        if (status := self.facts()["status"]) != "RUNNING" or lease.is_held(self.root):
+            return status
+        return status if (status := self.facts()["status"]) != "RUNNING" else "SILENT"  # it may have ended just now
+
+    def inputs(self) -> dict[str, Any]:
+        """The data that its jobs were given, and the last one's `command`."""
+        return self.facts().get("inputs", {}) if storage.is_file(self.marker) else {}
+
     def sweep(self) -> tuple[str, str] | None:
         """The folder and the id of the sweep that it is a row of."""
         above = self.root.rpartition("/")[0]
@@ -59,9 +77,10 @@ class Run:
         return f"{self.root}/scores/{series}/{step:08d}.json"
 
     def numbers(self, folder: str) -> list[int]:
-        """The steps, or series, that name the entries of one of the run's folders."""
-        stems = (name.partition(".")[0] for name in storage.names(f"{self.root}/{folder}"))
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+        """The steps, or series, that name the entries of one of the run's folders. A user's own files are left out."""
+        pattern = ENTRIES["scores/" if folder.startswith("scores/") else folder]
+        names = (name for name in storage.names(f"{self.root}/{folder}") if re.fullmatch(pattern, name, re.ASCII))
+        return sorted(int(name.partition(".")[0]) for name in names)
 
     def has_checkpoint(self, step: int) -> bool:
         return storage.is_file(f"{self.checkpoint_path(step)}/{MARKER}")
@@ -83,50 +102,43 @@ class Run:
 
     def check(self, config: Config, **data: str) -> None:
         """Refuses a folder that holds anything but this same run. `data` is what is known of the data so far."""
+        check_changes(config)
         taken = storage.is_file(self.root) or set(storage.names(self.root)) - {lease.NAME}
         if taken and not storage.is_file(self.marker):
             raise TigerError(f"{self.root} already holds something that is not a run. Name a new or empty folder.")
         if not (latest := self.latest()):
             return
-        old, new = ({**side.flat(), "the text encoder": side.text_name} for side in (latest.config, config))
-        keys = sorted(key for key in old | new if old.get(key) != new.get(key) and not key.startswith(MAY_CHANGE))
-        if keys:
-            changes = "; ".join(f"{key} is {old.get(key)} there and {new.get(key)} here" for key in keys[:4])
-            raise TigerError(
-                f"{self.root} belongs to another config: {changes}{'; and more' if keys[4:] else ''}. "
-                f"Resume it with --config {self.config_path}, or name a new folder."
-            )
+        self.check_same(latest.config, at(config, latest.step))
         if any(latest.record["data"][key] != value for key, value in data.items()):
             raise TigerError(f"{self.root} was trained on another dataset. Name that data, or a new folder.")
         if latest.step > config.train.steps:
             raise TigerError(f"{self.root} is at step {latest.step}, past train.steps. Raise train.steps to go on.")
 
-    @contextmanager
-    def claimed(
-        self, config: Config, follower: Callable[["Run", Config], AbstractContextManager[None]]
-    ) -> Iterator[None]:
-        """Holds the folder for one job, with a `follower` that lasts until the job's end is recorded."""
-        with lease.leased(self.root):
-            self.check(config)
-            # Until there is a checkpoint, any config may have the folder, as a new run.
-            facts = self.facts() if self.latest() else {"format": FORMAT, "id": uuid.uuid4().hex}
-            facts.pop("reason", None)
-            storage.write_json(self.marker, {**facts, "code": code_version(), "status": "RUNNING"})
-            storage.write(self.config_path, dump_config(config).encode())
-            self.ask_to_stop(False)
-            with follower(self, config):
-                try:
-                    yield
-                except BaseException as error:
-                    self.end("KILLED" if isinstance(error, KeyboardInterrupt | Stopped) else "FAILED", reason(error))
-                    raise
-                self.end("FINISHED")
+    def check_same(self, theirs: Config, ours: Config, ignored: tuple[str, ...] = ()) -> None:
+        """Refuses a config that differs from the run's in more than the settings that are free to change."""
+        old, new = ({**side.flat(), "the text encoder": side.text_name} for side in (theirs, ours))
+        keys = sorted(k for k in old | new if old.get(k) != new.get(k) and not k.startswith(MAY_CHANGE + ignored))
+        if keys:
+            changes = "; ".join(f"{key} is {old.get(key)} there and {new.get(key)} here" for key in keys[:4])
+            raise TigerError(
+                f"{self.root} belongs to another config: {changes}{'; and more' if keys[4:] else ''}. "
+                "Resume it with --run alone, or name a new folder. Flags can change its learning rates, loss weights "
+                "and batch size, and `tiger branch` its seed."
+            )
+
+    def write_config(self, config: Config) -> None:
+        storage.write(self.config_path, dump_config(config).encode())
+
+    def update(self, **facts: Any) -> None:
+        storage.write_json(self.marker, self.facts() | facts)
 
     def end(self, status: str, why: str | None = None) -> None:
         """Records how the job ended. The first rank to fail has the cause, so a later report changes nothing."""
         with suppress(OSError):  # a full disk must not hide why the job ended
             if (facts := self.facts())["status"] == "RUNNING":
-                storage.write_json(self.marker, {**facts, "status": status, **({"reason": why} if why else {})})
+                *earlier, job = facts.get("jobs", [{}])
+                ending = {"status": status, **({"reason": why} if why else {})}
+                self.update(**ending, jobs=[*earlier, job | ending | {"ended": time.time(), "to": self.latest_step()}])
 
     def ask_to_stop(self, ask: bool = True) -> None:
         """Reaches rank 0 wherever it runs."""
@@ -137,7 +149,7 @@ class Run:
 
     def note(self, text: str) -> None:
         """Something that the user should know, from any process. The job prints it, and MLflow shows it."""
-        storage.write(f"{self.root}/notes/{time.time_ns()}.txt", f"{text}\n".encode())
+        storage.write(f"{self.root}/notes/{time.time_ns()}.txt", f"{redacted(text)}\n".encode())
 
     def read_note(self, number: int) -> str:
         return storage.read_text(f"{self.root}/notes/{number}.txt").strip()
@@ -151,7 +163,7 @@ class LogFollower:
 
     def new_records(self) -> list[dict[str, Any]]:
         start = self.at - len(self.last)
-        data = storage.read(self.path, start) if storage.size(self.path) > start else b""
+        data = journal.read(self.path, start)
         if not data.startswith(self.last):
             self.at, self.last = 0, b""
             return self.new_records()
@@ -159,6 +171,17 @@ class LogFollower:
         if lines:
             self.at, self.last = self.at + sum(map(len, lines)), lines[-1]
         return [json.loads(line) for line in lines]
+
+
+def find_runs(paths: Sequence[str]) -> list[Run]:
+    """The runs that the paths name. A folder of runs, such as a sweep, stands for those that are directly in it."""
+    found: dict[str, Run] = {}
+    for run in map(Run, paths):
+        alone = storage.is_file(run.marker) or storage.is_file(run.root)
+        inside = [] if alone else [Run(f"{run.root}/{name}") for name in storage.names(run.root)]
+        runs = [one for one in inside if storage.is_file(one.marker)] or [Run.existing(run.root)]
+        found |= {one.root: one for one in runs}
+    return list(found.values())
 
 
 def is_model(path: str) -> bool:

@@ -1,6 +1,7 @@
 """A run's scores. Each protocol has a numbered series, within which alone checkpoints are compared."""
 
 from dataclasses import dataclass
+from functools import reduce
 from itertools import count
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from .run import Run
 
 # The first of these that a series has picks its best checkpoint. The sign makes lower better.
 RANKING = {name: 1 if METRICS[name].lower_is_better else -1 for name in sorted(METRICS, key=lambda n: METRICS[n].rank)}
+TAKE_OVER = 3  # checkpoints beyond the end of a series, after which the one that has scored them chooses the best
 ROLES = "scores/roles.json"  # which series were the interim and the full one, when the run was last scored
 
 
@@ -59,8 +61,17 @@ class Series:
 
     @property
     def best(self) -> int:
-        """The newest step stands in where no metric's direction is known."""
-        return min(self.results, key=self.loss) if self.signs else max(self.results)
+        """The best trained step, or the newest if no metric's direction is known. It is 0 only if that is all."""
+        steps = [step for step in self.results if step] or [0]
+        return min(steps, key=self.loss) if self.signs else max(steps)
+
+    def direction(self, metric: str | None = None) -> str:
+        sign = self.signs.get(metric or self.metric, 0)
+        return {1: "lower is better", -1: "higher is better", 0: "its direction is unknown"}[sign]
+
+    @property
+    def samples(self) -> int:
+        return self.results[min(self.results)].get("protocol", {}).get("samples", 0)
 
     def loss(self, step: int) -> float:
         """The value, with the sign that makes lower better."""
@@ -70,18 +81,26 @@ class Series:
         return self.results[step]["scores"][self.metric]
 
 
-def all_series(run: Run) -> list[Series]:
-    """Those that have a score."""
-    return [series for number in run.numbers("scores") if (series := Series.read(run, number)).results]
+def all_series(run: Run, known: dict[int, Series] | None = None) -> list[Series]:
+    """Those that have a score. `known` remembers them from one call to the next, so that no result is read twice."""
+    known = {} if known is None else known
+    for number in (numbers := run.numbers("scores")):
+        known[number] = Series.read(run, number, known[number].results if number in known else None)
+    return [known[number] for number in numbers if known[number].results]
 
 
 def in_use(series: list[Series]) -> Series | None:
-    """The series that chooses the run's best checkpoint: the one last added to, not counting a job's final scores."""
+    """The series that chooses the run's best checkpoint: the first, until a later one has earned its place."""
+    following = [one for one in series if not all(result.get("final") for result in one.results.values())] or series
+    return reduce(lambda old, new: new if _replaces(new, old) else old, following) if following else None
 
-    def added(one: Series) -> float:
-        return max((result["time"] for result in one.results.values() if not result.get("final")), default=0)
 
-    return max(series, key=added, default=None)
+def _replaces(new: Series, old: Series) -> bool:
+    """Whether the run has gone on with `new` alone, or `new` is the larger protocol and has scored the old best too."""
+    beyond = sum(step > max(old.results) for step in new.results)
+    if old.best in new.results and len(new.results) > 1 and (new.samples, beyond) > (old.samples, 0):
+        return True
+    return beyond >= TAKE_OVER or (not old.best and bool(new.best))
 
 
 def reported(run: Run) -> Series | None:

@@ -132,19 +132,24 @@ def is_file(path: str) -> bool:
     return os.path.isfile(path) if info.get("islink") else info.get("type") == "file"
 
 
+def is_link(path: str) -> bool:
+    return is_local(path) and os.path.islink(path)
+
+
 def size(path: str) -> int:
     """0 if there is no such file."""
     return _info(path).get("size", 0)
 
 
 @_patient
-def names(folder: str) -> list[str]:
-    """What is directly in `folder`, sorted, without unfinished files. Empty if there is no such folder."""
+def names(folder: str, unfinished: bool = False) -> list[str]:
+    """What is directly in `folder`, sorted, with `unfinished` files only if asked. Empty if there is no such folder."""
     try:
         entries = os.listdir(folder) if is_local(folder) else filesystem(folder).ls(folder, detail=False)
     except FileNotFoundError:
         return []
-    return sorted(name for entry in entries if (name := entry.rpartition("/")[2]) and not name.endswith(PARTIAL))
+    found = (entry.rpartition("/")[2] for entry in entries)
+    return sorted(name for name in found if name and (unfinished or not name.endswith(PARTIAL)))
 
 
 @_patient
@@ -270,25 +275,31 @@ def write_json(path: str, value: Any) -> None:
     write(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
-def append(path: str, so_far: bytes, data: bytes) -> None:
-    """S3 takes whole objects only, and what it holds is not read back: an upload that timed out can land later."""
-    if is_local(path):
-        with open(path, "ab") as file:
-            file.write(data)
-    else:
-        write(path, so_far + data)
-
-
 @_patient
 def remove(path: str) -> None:
     """A file, or a folder with all that is in it. (fsspec's `rm` would read brackets in a name as a pattern.)"""
     if not is_local(path):
         for file in filesystem(path).find(path):
             filesystem(path).rm_file(file)
-    elif os.path.isdir(path):
+    elif os.path.isdir(path) and not is_link(path):
         shutil.rmtree(path)
     else:
         Path(path).unlink(missing_ok=True)
+
+
+def remove_if_empty(folder: str) -> None:
+    if is_local(folder) and os.path.isdir(folder) and not os.listdir(folder):
+        os.rmdir(folder)
+
+
+def move(path: str, to: str) -> None:
+    """Gives a small file, or a link, another name on the same storage."""
+    if is_link(path):
+        os.makedirs(os.path.dirname(to), exist_ok=True)
+        os.replace(path, to)
+    else:
+        write(to, read(path))
+        remove(path)
 
 
 def unused_name(taken: Container[str], stem: str, ending: str) -> str:

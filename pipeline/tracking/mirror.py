@@ -1,100 +1,65 @@
 """Mirrors a run's folder into MLflow. Training never waits for it, and what it missed is sent later."""
 
-import hashlib
 import logging
-import os
 import tempfile
-import textwrap
 import time
 from collections import deque
-from contextlib import AbstractContextManager
+from contextlib import suppress
 from functools import cached_property
-from importlib.metadata import version
 from io import BytesIO
-from pathlib import Path
+from itertools import islice
 from typing import Any
-from urllib.parse import quote
 
 from PIL import Image
 
 from .. import storage
+from ..config.changes import with_rescues
+from ..config.recipes import dump_config, stored_config
 from ..config.schema import Config
-from ..progress import repeating
-from ..runs.advice import RECENT, advice
+from ..runs.advice import RECENT
 from ..runs.run import LogFollower, Run
-from ..runs.scores import Series, in_use, numbered
+from ..runs.scores import Series, all_series, in_use, numbered
+from .store import MlflowClient, Store, without_credentials  # before MLflow, whose defaults it sets
+
+# isort: split
+from mlflow.entities import Metric, RunTag
+
+from .attaching import DESCRIPTION, OUR_PART, attach
+from .description import FROM_FOLDER, FROM_REGISTRY, describe, users_part
 from .registry import model_name, register
-
-QUIET = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_LOGGING_LEVEL": "WARNING",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # by default, a call to a server that is down blocks for minutes
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",  # for artifacts on S3, as in `storage.filesystem`
-}
-for _name, _value in QUIET.items():
-    os.environ.setdefault(_name, _value)
-
-from mlflow import MlflowClient  # noqa: E402
-from mlflow.entities import Metric, Param, RunTag  # noqa: E402
 
 log = logging.getLogger(__name__)
 SYNC_SECONDS = 5
-LAST_SYNC_SECONDS = 120
 ARTIFACT_PAUSE_SECONDS = 300  # after a failure: a try at a store that is down can take a minute
 REGISTER_SECONDS = 3600  # between new best models while a job runs: each is a copy of the generator
-
-
-def embedded_folder(root: str) -> Path:
-    """SQLite needs a local disk, so a run on S3 has its database in the user's cache."""
-    if storage.is_local(root):
-        return Path(root, "mlflow")
-    return Path(storage.user_cache(), "mlflow", hashlib.sha256(root.encode()).hexdigest()[:16])
-
-
-def _sqlite(path: Path) -> str:
-    return f"sqlite:///{quote(str(path))}"
+POINTS_AT_ONCE = 1000  # the most that MLflow takes in one request
+EVERY_RECORD = "skipped_steps"  # the metric that tells how far MLflow has got
+MAIN_SCORE = "1 main score"  # MLflow orders its groups of charts by name
 
 
 class Mirror:
-    def __init__(self, run: Run, config: Config) -> None:
-        self.run, self.config = run, config
-        named = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self.sweep = run.sweep()  # whose runs share one store
-        store = embedded_folder(self.sweep[0] if self.sweep else run.root)
-        self.folder, self.uri = None if named else store, named or _sqlite(store / "mlflow.db")
-        self.behind = False
+    def __init__(self, run: Run, config: Config, store: Store | None = None, models: bool = True) -> None:
+        self.run, self.config, self.models = run, config, models
+        self.store = store or Store.of(run, config)
+        self.uri, self.behind, self.progressed = self.store.uri, False, time.monotonic()
         self._sent: _Sent | None = None
         self._artifacts_failed_at: float | None = None
 
     @cached_property
     def client(self) -> MlflowClient:
-        if self.folder and not (self.folder / "mlflow.db").exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:  # MLflow cannot open a half-made database
-                MlflowClient(_sqlite(Path(scratch, "mlflow.db")))
-                os.replace(Path(scratch, "mlflow.db"), self.folder / "mlflow.db")
-        return MlflowClient(self.uri)
+        return self.store.open()
 
     def sync(self) -> Any:
         """Sends what MLflow lacks, and returns its run's `info`."""
-        # After a failure, ask MLflow again what it has.
-        sent, self._sent = self._sent or self._attach(), None
-        status = self.run.facts()["status"]
-        sent.recent.extend(records := sent.follower.new_records())
-        self._send(
-            sent, [p for r in records for p in _points(r, r["step"], r["time"]) if p.key not in ("step", "time")]
-        )
+        state, facts = self.run.state(), self.run.facts()
+        sent, self._sent = self._sent, None  # after a failure, ask MLflow again what it has
+        if not sent or sent.attempt != _attempt(facts):
+            sent = self._attach(facts)
+        self._send_metrics(sent)
         self._send_scores(sent)
-        self._describe(sent, status)
-        if status != sent.status:
-            if status == "RUNNING":
-                self.client.update_run(sent.info.run_id, status)
-            else:
-                self.client.set_terminated(sent.info.run_id, status)
-            sent.status = status
-        self._try_artifacts(sent, status)
+        self._describe(sent, state)
+        self._send_status(sent, state, facts)
+        self._try_artifacts(sent, state)
         self._sent = sent
         return sent.info
 
@@ -109,20 +74,62 @@ class Mirror:
                 )
             self.behind = True
 
-    def _send(self, sent: "_Sent", points: list[Metric]) -> None:
-        """A step that is taken again after a crash is not drawn twice."""
-        if points := [point for point in points if (point.key, point.step) not in sent.points]:
+    def sync_unless_mirrored(self) -> None:
+        """For a dashboard. It leaves a live job's own store to that job, whose config may be newer than this one."""
+        with suppress(OSError):
+            config = stored_config(self.run.config_path)
+            if self.run.state() == "RUNNING" and self.store == Store.of(self.run, config):
+                self._sent = None
+            else:
+                self.config = config.model_copy(update={"tracking": self.config.tracking})
+                self.try_sync()
+
+    def _attach(self, facts: dict[str, Any]) -> "_Sent":
+        follower = LogFollower(self.run)
+        records = follower.new_records()
+        times = [record["time"] for record in records[:1]] + [job.get("began") for job in facts.get("jobs", [])[:1]]
+        began = min(filter(None, times), default=None)
+        tracked = attach(self.client, self.store, self.run, self.config, facts, began)
+        keys = [key for key in tracked.data.metrics if key == EVERY_RECORD or key.startswith(("eval", MAIN_SCORE))]
+        points = {(p.key, p.step) for key in keys for p in self.client.get_metric_history(tracked.info.run_id, key)}
+        return _Sent(tracked, _attempt(facts), points, follower, records)
+
+    def _send_metrics(self, sent: "_Sent") -> None:
+        """Whole records in each request. A step that is taken again after a crash is not drawn twice."""
+        records, sent.unsent = sent.unsent + sent.follower.new_records(), []
+        sent.recent.extend(records)
+        if not (records := [record for record in records if record["step"] > sent.step]):
+            return
+        remaining, count = iter(records), max(1, POINTS_AT_ONCE // max(map(len, records)))
+        while some := list(islice(remaining, count)):
+            points = [p for r in some for p in _points(r, r["step"], r["time"]) if p.key not in ("step", "time")]
+            self.client.log_batch(sent.info.run_id, points)
+            sent.step, self.progressed = some[-1]["step"], time.monotonic()
+
+    def _send_scores(self, sent: "_Sent") -> None:
+        sent.series = all_series(self.run, sent.known)
+        main, points = in_use(sent.series), []
+        for series in sent.series:
+            prefix = numbered("eval", series.number)
+            for step, result in series.results.items():
+                scores = {f"{prefix}/{name}": value for name, value in result["scores"].items()}
+                if series is main:
+                    scores[f"{MAIN_SCORE}/{prefix} {series.metric} - {series.direction()}"] = series.value(step)
+                points += [p for p in _points(scores, step, result["time"]) if (p.key, step) not in sent.points]
+        if points:
             self.client.log_batch(sent.info.run_id, points)
             sent.points.update((point.key, point.step) for point in points)
 
-    def _send_scores(self, sent: "_Sent") -> None:
-        for number in self.run.numbers("scores"):
-            known, prefix = sent.series.get(number), numbered("eval", number)
-            if (series := Series.read(self.run, number, known.results if known else None)).results:
-                sent.series[number] = series
-            for step, result in series.results.items():
-                scores = {f"{prefix}/{name}": value for name, value in result["scores"].items()}
-                self._send(sent, _points(scores, step, result["time"]))
+    def _send_status(self, sent: "_Sent", state: str, facts: dict[str, Any]) -> None:
+        job = facts.get("jobs", [{}])[-1]
+        ended = job.get("ended") or max([job.get("began", 0), *(record["time"] for record in sent.recent)])
+        if state in ("RUNNING", "SCHEDULED"):
+            if sent.status != (state, None):
+                self.client.update_run(sent.info.run_id, state)
+            sent.status = state, None
+        elif sent.status != (status := ("KILLED" if state == "SILENT" else state, int(ended * 1000) or None)):
+            self.client.set_terminated(sent.info.run_id, *status)
+            sent.status = status
 
     def _try_artifacts(self, sent: "_Sent", status: str) -> None:
         """Artifacts and models may live on other servers than the metrics, and their trouble holds no metric back."""
@@ -132,7 +139,8 @@ class Mirror:
         try:
             self._send_records(sent)
             self._send_grids(sent)
-            self._register_best(sent, status)
+            if self.models:
+                self._register_best(sent, status)
             self._artifacts_failed_at = None
         except Exception as error:  # each store's client raises its own kinds
             if failed_at is None:
@@ -145,128 +153,109 @@ class Mirror:
 
     def _send_records(self, sent: "_Sent") -> None:
         """The config, and each score with its protocol."""
-        if not sent.config:
-            self.client.log_text(sent.info.run_id, storage.read_text(self.run.config_path), "config.yaml")
-            sent.config = True
-        for number, series in sent.series.items():
-            prefix = numbered("eval", number)
+        if sent.config != self.config:
+            self.client.log_text(sent.info.run_id, dump_config(self.config), "config.yaml")
+            sent.config = self.config
+        for series in sent.series:
+            prefix = numbered("eval", number := series.number)
             if number not in sent.results:
                 sent.results[number] = {file.path for file in self.client.list_artifacts(sent.info.run_id, prefix)}
             for step, result in series.results.items():
                 if (path := f"{prefix}/{step:08d}.json") not in sent.results[number]:
                     self.client.log_dict(sent.info.run_id, result, path)
                     sent.results[number].add(path)
+                    self.progressed = time.monotonic()
 
     def _send_grids(self, sent: "_Sent") -> None:
-        for step in self.run.numbers("samples"):
-            if step > sent.grid:
-                png = storage.read(self.run.grid_path(step))
-                self.client.log_image(
-                    sent.info.run_id, Image.open(BytesIO(png)), key="samples", step=step, synchronous=True
-                )
+        new = [step for step in self.run.numbers("samples") if step > sent.grid]
+        saved = (self.run.latest_step() or 0) if new else 0  # a grid without a checkpoint may yet be abandoned
+        for step in (step for step in new if step <= saved):
+            png = storage.read(path := self.run.grid_path(step))
+            try:
+                image = Image.open(BytesIO(png)).convert("RGB")
+            except OSError as error:
+                log.warning("%s is damaged, and is left out of MLflow: %s", path, error)
+            else:
+                self.client.log_image(sent.info.run_id, image, key="samples", step=step, synchronous=True)
                 with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # `log_image` would encode each anew
                     for name in (f"grids/{step:08d}.png", "samples.png"):  # the newest, where it is easy to find
                         storage.write(f"{folder}/{name}", png)
                     self.client.log_artifacts(sent.info.run_id, folder)
-                self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
-                sent.grid = step
+            self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
+            sent.grid, self.progressed = step, time.monotonic()
 
-    def _describe(self, sent: "_Sent", status: str) -> None:
-        """The run's description, in Markdown. What is indented, such as a note or a path, stays plain text."""
-        series = in_use(list(sent.series.values()))
-        lines = [
-            text.replace("\n", "\n\n    ") for text in advice(self.run, self.config, status, list(sent.recent), series)
-        ]
-        if series and (alias := numbered("best", series.number)) in sent.registered:
-            lines.append(
-                f'`mlflow.pyfunc.load_model("models:/{model_name(self.run)}@{alias}").predict(["a red bird"])`'
-            )
-        lines.append(
-            "Curves are under **Model metrics**, and the grid of each checkpoint under **Artifacts**, in `grids`."
-        )
-        for number in self.run.numbers("notes")[-10:]:
-            sent.notes[number] = sent.notes.get(number) or textwrap.indent(self.run.read_note(number), "    ")
-        if why := self.run.facts().get("reason", "")[:2000]:
-            lines.insert(0, f"The job ended because:\n\n{textwrap.indent(why, '    ')}")
-        tags = {"tiger.reason": why} if why or "tiger.reason" in sent.tags else {}
-        tags |= {"mlflow.note.content": "\n\n".join([*lines, *list(sent.notes.values())[:-11:-1]])[:5000]}
-        if "tiger.data_fingerprint" not in sent.tags and (latest := self.run.latest()):
+    def _describe(self, sent: "_Sent", state: str) -> None:
+        run, series = self.run, in_use(sent.series)
+        if new := {number: run.read_note(number) for number in run.numbers("notes") if number not in sent.notes}:
+            sent.notes |= new
+            self.config = with_rescues(self.config, stored_config(run.config_path))  # each comes with a note
+        facts, tags = run.facts(), {}
+        if "tiger.data_fingerprint" not in sent.tags and (latest := run.latest()):
             tags["tiger.data_fingerprint"] = latest.record["data"]["fingerprint"]
-        tags |= {f"tiger.code_{key}": value for key, value in self.run.facts().get("code", {}).items()}
-        if changed := [RunTag(key, value) for key, value in tags.items() if sent.tags.get(key) != value]:
-            self.client.log_batch(sent.info.run_id, tags=changed)
-            sent.tags |= tags
+        snippet = None
+        if series and sent.registered.get("best") == series.best:
+            snippet = FROM_REGISTRY.format(uri=without_credentials(self.uri), model=sent.model(run))
+        elif "tiger.data_fingerprint" in sent.tags | tags:
+            snippet = FROM_FOLDER.format(root=run.root)
+        tags[OUR_PART] = describe(run, self.config, state, list(sent.recent), series, sent.notes, snippet)
+        tags |= {f"tiger.code_{key}": value for key, value in facts.get("code", {}).items()}
+        tags |= {f"tiger.parent_{key}": str(value) for key, value in facts.get("parent", {}).items() if key != "sha256"}
+        if "reason" in facts or "tiger.reason" in sent.tags:
+            tags["tiger.reason"] = facts.get("reason", "")[:2000]
+        if not (changed := {key: value for key, value in tags.items() if sent.tags.get(key) != value}):
+            return
+        if OUR_PART in changed:
+            now = self.client.get_run(sent.info.run_id).data.tags
+            theirs = users_part(now.get(DESCRIPTION, ""), now.get(OUR_PART))
+            changed[DESCRIPTION] = f"{theirs}\n\n{tags[OUR_PART]}".strip()
+        self.client.log_batch(sent.info.run_id, tags=[RunTag(*tag) for tag in changed.items()])
+        sent.tags |= tags
 
     def _register_best(self, sent: "_Sent", status: str) -> None:
         if status == "RUNNING" and time.monotonic() < sent.next_registration:
             return
-        for series in sent.series.values():
-            alias, step = numbered("best", series.number), series.best
-            if sent.registered.get(alias) != step and self.run.has_checkpoint(step):
-                register(
-                    self.client,
-                    sent.info,
-                    self.run,
-                    step,
-                    alias,
-                    f"Step {step}: {series.metric} {series.value(step):.4g}",
-                )
+        for series in sent.series:
+            alias, step = "best" if series is in_use(sent.series) else f"best{series.number}", series.best
+            if step and sent.registered.get(alias) != step and self.run.has_checkpoint(step):
+                text = f"Step {step}: {series.metric} {series.value(step):.4g}"
+                register(self.client, sent.info, sent.model(self.run), self.run.checkpoint_path(step), alias, text)
                 sent.registered[alias], sent.next_registration = step, time.monotonic() + REGISTER_SECONDS
                 self._describe(sent, status)
-
-    def _attach(self) -> "_Sent":
-        """Finds this run's MLflow run, or makes it."""
-        client, name = self.client, self.config.tracking.experiment
-        if experiment := client.get_experiment_by_name(name):
-            experiment_id = experiment.experiment_id
-        else:
-            artifacts = (self.folder / "artifacts").as_uri() if self.folder else None
-            experiment_id = client.create_experiment(
-                name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
-            )
-        tags = {}
-        if self.sweep:
-            tags["mlflow.parentRunId"] = self._find_or_make(experiment_id, *self.sweep, {}).info.run_id
-            client.set_terminated(tags["mlflow.parentRunId"])  # it only groups the others
-        tracked = self._find_or_make(experiment_id, self.run.root, self.run.facts()["id"], tags)
-        # A parameter cannot be changed, so a value that changed on resuming becomes a tag.
-        values, had = {key: str(value)[:6000] for key, value in self.config.flat().items()}, tracked.data.params
-        values.pop("tracking.uri")  # it may hold a password
-        client.log_batch(
-            tracked.info.run_id,
-            params=[Param(key, value) for key, value in values.items() if key not in had],
-            tags=[RunTag(f"resumed.{key}", value) for key, value in values.items() if had.get(key, value) != value],
-        )
-        histories = (client.get_metric_history(tracked.info.run_id, key) for key in tracked.data.metrics)
-        return _Sent(tracked, {(p.key, p.step) for history in histories for p in history}, LogFollower(self.run))
-
-    def _find_or_make(self, experiment_id: str, folder: str, id: str, tags: dict[str, str]) -> Any:
-        if found := self.client.search_runs([experiment_id], f"tags.`tiger.id` = '{id}'"):
-            return found[0]
-        tags = {**tags, "tiger.id": id, "tiger.folder": folder, "tiger.version": version("tiger-gan")}
-        return self.client.create_run(experiment_id, tags=tags, run_name=os.path.basename(folder))
 
 
 class _Sent:
     """What MLflow has."""
 
-    def __init__(self, tracked: Any, points: set[tuple[str, int]], follower: LogFollower) -> None:
-        self.info, self.status, self.points, self.follower = tracked.info, tracked.info.status, points, follower
+    def __init__(
+        self, tracked: Any, attempt: Any, points: set[tuple[str, int]], follower: LogFollower, unsent: list[Any]
+    ) -> None:
+        self.info, self.attempt, self.points, self.follower, self.unsent = (
+            tracked.info,
+            attempt,
+            points,
+            follower,
+            unsent,
+        )
+        self.status: tuple[str, int | None] = tracked.info.status, tracked.info.end_time
+        self.step = max((step for key, step in points if key == EVERY_RECORD), default=0)
         self.grid = int(tracked.data.tags.get("tiger.sent_grid", -1))
         self.tags: dict[str, str] = dict(tracked.data.tags)
-        self.config = False  # since this process attached
+        self.config: Config | None = None  # since this process attached
         self.results: dict[int, set[str]] = {}  # each series' artifacts
         self.notes: dict[int, str] = {}
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
-        self.series: dict[int, Series] = {}
+        self.known: dict[int, Series] = {}
+        self.series: list[Series] = []
         self.registered: dict[str, int] = {}  # the step under each alias
         self.next_registration = time.monotonic() + REGISTER_SECONDS
+
+    def model(self, run: Run) -> str:
+        return self.tags.get("tiger.model") or model_name(run)
+
+
+def _attempt(facts: dict[str, Any]) -> tuple[str, int]:
+    return facts["id"], facts.get("attempt", 0)
 
 
 def _points(values: dict[str, float], step: int, seconds: float) -> list[Metric]:
     return [Metric(key, value, int(seconds * 1000), step) for key, value in values.items()]
-
-
-def tracked(run: Run, config: Config) -> AbstractContextManager[None]:
-    """Keeps MLflow up to date during a job."""
-    return repeating(Mirror(run, config).try_sync, SYNC_SECONDS, LAST_SYNC_SECONDS)

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import uuid
 import warnings
 from importlib.metadata import version
 from pathlib import Path
@@ -28,25 +29,29 @@ NEEDS = (
 warnings.filterwarnings("ignore", message=".*An input example was not provided")  # one would draw, in the job
 
 
-def model_name(run: Run) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9_-]+', '-', run.root.rpartition('/')[2])[:40]}-{run.facts()['id'][:6]}"
+def model_name(run: Run, copy: bool = False) -> str:
+    """A `copy` of a run's folder has the run's id, and must not move the aliases of its model."""
+    id = uuid.uuid4().hex if copy else run.facts()["id"]
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '-', run.root.rpartition('/')[2])[:40]}-{id[:6]}"
 
 
-def register(client: Any, info: Any, run: Run, step: int, alias: str, description: str) -> None:
-    """Makes `alias` name the version that holds this step."""
+def register(client: Any, info: Any, name: str, path: str, alias: str, description: str) -> None:
+    """Makes `alias` name the version of the model `name` that holds the checkpoint at `path`."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec
 
-    name, place = model_name(run), f"models/{step:08d}"
+    step = (checkpoint := Checkpoint(path)).step
+    place = f"models/{step:08d}"
     if not client.search_registered_models(f"name = '{name}'"):
         client.create_registered_model(
             name, description="Give `predict` prompts. It returns (n, height, width, 3) bytes."
         )
-    found = [v for v in client.search_model_versions(f"name = '{name}'") if v.tags.get("step") == str(step)]
+    versions = client.search_model_versions(f"name = '{name}'")
+    found = [one for one in versions if (one.run_id, one.tags.get("step")) == (info.run_id, str(step))]
     if not found:
         with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
-            export(Checkpoint(run.checkpoint_path(step)), f"{folder}/export")
+            export(checkpoint, f"{folder}/export")
             mlflow.pyfunc.save_model(
                 f"{folder}/model",
                 loader_module=loader.__name__,

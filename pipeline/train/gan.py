@@ -46,8 +46,8 @@ class Gan(Trainer):
         discriminator = build_discriminator(config, frozen, self.bf16, self.terms["discriminator"])
         self.features, self.score = self.fast(self.towers.forward), self.fast(discriminator.score)
         return {
-            "generator": Trained(generator, config.train.lr_g),
-            "heads": Trained(discriminator, config.train.lr_d, second_order=True),
+            "generator": Trained(generator, config.train.lr_g, config.train.max_grad_norm_g),
+            "heads": Trained(discriminator, config.train.lr_d, config.train.max_grad_norm_d, second_order=True),
         }
 
     def encode(self, batch: Batch) -> Encoded:

@@ -1,7 +1,7 @@
 """Writes a run's metrics, grids and checkpoints, in order, while training goes on."""
 
-import json
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .. import storage
+from ..config.changes import at
 from ..config.schema import Config
 from ..data.grid import PER_PROMPT, captioned_grid, png
 from ..data.shards import Shards
@@ -19,13 +20,16 @@ from ..distributed.backends.learner import Tensors
 from ..distributed.ranks import Ranks
 from ..networks.fastpath import FastPath
 from ..networks.pretrained import FrozenEncoders
-from ..runs.checkpoint import save_checkpoint
+from ..runs.checkpoint import Checkpoint, save_checkpoint
+from ..runs.history import History
 from ..runs.retention import prune
 from ..runs.run import Run
+from ..runs.scores import Series
 from .family import family_of
+from .rescue import COLLAPSED, Setback, noise_spread
 
 log = logging.getLogger(__name__)
-COLLAPSED = 1.0  # of 255: images whose pixels spread less than this are the same image
+SPREAD_PROMPTS = 4  # on which the generator is checked for collapse
 
 
 def grid_images(
@@ -46,13 +50,12 @@ class Recorder:
         shards: Shards,
         frozen: FrozenEncoders,
         prompts: Sequence[str],
-        log: bytes,
+        latest: Checkpoint | None,
         ranks: Ranks,
         path: FastPath,
     ) -> None:
         self.run, self.config, self.prompts, self.text, self.ranks = run, config, prompts, frozen.text, ranks
-        self.record = {
-            "config": config.model_dump(mode="json"),
+        self.record: dict[str, Any] = {
             "towers": frozen.identities,
             "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.samples},
             "fast_path": asdict(path),
@@ -63,38 +66,56 @@ class Recorder:
         )
         self._pool = ThreadPoolExecutor(1, "tiger-recorder")
         self._pending: deque[Future[None]] = deque()
-        self._log = log
-        self._later(storage.write, run.metrics_path, log)  # without what was logged after the checkpoint
+        self._scored: dict[int, Series] = {}
+        self.spread = latest.record.get("noise_spread", math.inf) if latest else 0.0  # at the last checkpoint
+        if ranks.rank == 0:
+            self.history = History(run, latest)
+            self.record |= {"parent": parent} if (parent := run.facts().get("parent")) else {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._pool:
+            self._later(lambda: self.history.journal.close())
             self._wait()
 
     def log(self, record: dict[str, float]) -> None:
-        self._later(self._append, json.dumps(record).encode() + b"\n")
+        self._later(lambda: self.history.append(record))
 
     def checkpoint(self, state: dict[str, Tensors], step: int) -> None:
+        """Saves the state, unless the generator has collapsed since the last checkpoint: that is a `Setback`."""
+        fault = None
         if self.ranks.rank == 0:
             self._wait()  # so that copies of the state cannot pile up
             images = grid_images(self.config, state["ema"], self.text, self.ranks.device, self.prompts)
-            self._later(self._save, state, images, step)
+            if not (fault := self._collapse(state["generator"], step)):
+                self._later(self._save, state, images, step, self.spread)
+        if fault := self.ranks.gather(fault)[0]:
+            raise Setback(fault)
 
-    def _append(self, line: bytes) -> None:
-        storage.append(self.run.metrics_path, self._log, line)
-        self._log += line
+    def _collapse(self, weights: Tensors, step: int) -> str | None:
+        """Looks at the trained weights without truncation, since the EMA would show a collapse only later."""
+        config = self.config.model_copy(update={"eval": self.config.eval.model_copy(update={"truncation": None})})
+        images = grid_images(config, weights, self.text, self.ranks.device, prompts := self.prompts[:SPREAD_PROMPTS])
+        before, self.spread = self.spread, noise_spread(images, PER_PROMPT)
+        if not step or self.spread >= COLLAPSED:
+            return None
+        fault = f"The generator has collapsed: at step {step} it gives one image for a caption, whatever the noise."
+        if before < COLLAPSED or not config.train.rescues:  # the first: there is no better checkpoint to go back to
+            self.run.note(fault)
+            return None
+        self._later(storage.write, self.run.grid_path(step), png(captioned_grid(prompts, images)))
+        return fault
 
-    def _save(self, state: dict[str, Tensors], images: list[np.ndarray], step: int) -> None:
+    def _save(self, state: dict[str, Tensors], images: list[np.ndarray], step: int, spread: float) -> None:
         trained = sum(tensor.numel() for part in state if f"{part}_adam" in state for tensor in state[part].values())
-        record = {"step": step, "parameters": trained + self.frozen_parameters, **self.record}
+        record = {"step": step, "parameters": trained + self.frozen_parameters, "noise_spread": spread, **self.record}
+        record |= {"config": at(self.config, step).model_dump(mode="json"), "history": self.history.seal(step)}
         storage.write(self.run.grid_path(step), png(captioned_grid(self.prompts, images)))
-        save_checkpoint(self.run.checkpoint_path(step), {**state, **self.extras}, self._log, record)
+        save_checkpoint(self.run.checkpoint_path(step), {**state, **self.extras}, record)
         log.debug("Saved the checkpoint of step %d.", step)
-        if step and np.std(images, axis=0, dtype=np.float32).mean() < COLLAPSED:
-            self.run.note(f"The generator has collapsed: at step {step} it draws one image for all captions and noise.")
-        prune(self.run, self.config.checkpoint.keep)
+        prune(self.run, self.config.checkpoint, self._scored)
 
     def _later(self, work: Callable[..., None], *arguments: Any) -> None:
         while self._pending and self._pending[0].done():

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..config.recipes import with_flags
+from ..config.recipes import with_flags, with_values
 from ..config.schema import Config
 from ..errors import TigerError
 from ..runs.checkpoint import Checkpoint
@@ -19,16 +19,20 @@ AT_MOST = {
     "train.log_every": 20,
     "checkpoint.every": 500,
 }
+NOT_INHERITED = [
+    f"train.{key}" for key in ("warmup_steps", "decay", "decay_start", "decay_steps", "decay_to", "reseed")
+]
 
 
 def tuning_config(model: str, flags: list[str]) -> Config:
-    """The model's own config, without what belonged to its data and its cluster."""
+    """The model's own config, without what belonged to its data, its cluster and its own steps."""
     config, new = find_checkpoint(model).config, Config()
     theirs = config.eval.without_plugins()  # the model may be someone else's
     evaluation = theirs.model_copy(update={"statistics": None, "prompts": None, "workers": None, "gpus": 0})
     config = config.model_copy(
-        update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation, "losses": {}}
+        update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation, "losses": {}, "changes": ()}
     )
+    config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED})
     limits = [f"--{key}={min(config.flat()[key], most)}" for key, most in AT_MOST.items()]
     return with_flags(config, [*limits, f"--train.start_from={model}", *flags])
 

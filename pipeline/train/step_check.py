@@ -24,7 +24,10 @@ from .trainer import compute_dtype, wanted_path
 SLACK, MARGIN = 0.05, 2.5
 FEW = 32  # values. A smaller tensor's error is a matter of luck, so those are compared as one
 PENALTY = 10.0  # at which it and the hinge loss both show in the gradient
-UNCHECKED = {"steps", "lr_g", "lr_d", "log_every", "start_from", "ema_ramp", "ema_half_life"}
+UNCHECKED = {"steps", "lr_g", "lr_d", "log_every", "start_from", "ema_ramp", "ema_half_life", "reseed", "rescues"}
+# With these, Adam's first moment is the last gradient as it was computed.
+PLAIN_ADAM: dict[str, Any] = {"beta1": 0.0, "beta2": 0.9, "max_grad_norm_g": None, "max_grad_norm_d": None}
+PLAIN_ADAM |= {"warmup_steps": 0, "decay": "cosine", "decay_start": 0, "decay_steps": 0, "decay_to": 0.0}
 
 
 def checked_path(config: Config, frozen: FrozenEncoders, ranks: Ranks) -> tuple[FastPath, str | None]:
@@ -32,7 +35,10 @@ def checked_path(config: Config, frozen: FrozenEncoders, ranks: Ranks) -> tuple[
     check = StepCheck(config, frozen, ranks)
     parts: Any = dict.fromkeys(("model", "towers", "pixels", "heads", "losses"), True)
     subject = config.model_dump(mode="json", include=parts | {"parallel": {"backend", "zero_stage", "hybrid"}})
-    subject |= {"train": config.train.model_dump(mode="json", exclude=UNCHECKED), "text": config.text_name}
+    subject |= {
+        "train": config.train.model_dump(mode="json", exclude=UNCHECKED | set(PLAIN_ADAM)),
+        "text": config.text_name,
+    }
     # First alone, where a rank that cannot compile leaves no other waiting in a collective.
     checks = [check.alone, check.together] if ranks.joined else [check.alone]
     return verified(wanted_path(config, ranks.device), checks, [subject, ranks.size], ranks)
@@ -86,8 +92,8 @@ class StepCheck:
         self, path: FastPath, ranks: Ranks, state: dict[str, Tensors], frozen: FrozenEncoders, **train: Any
     ) -> Tensors:
         """The last step's gradients and penalties, on rank 0. The weights hardly move in the steps before it."""
-        train |= {"batch_size": self.share * ranks.size, "lr_g": 1e-12, "lr_d": 1e-12}
-        changes = {"train": self.config.train.model_copy(update=train)}
+        train |= PLAIN_ADAM | {"batch_size": self.share * ranks.size, "lr_g": 1e-12, "lr_d": 1e-12}
+        changes = {"train": self.config.train.model_copy(update=train), "changes": ()}
         config = self.config.model_copy(update=changes if ranks.joined else changes | {"parallel": Config().parallel})
         gan = Gan(config, frozen, ranks, state, path)
         torch.backends.cudnn.benchmark = train["micro_batch"] == self.micro_batch  # other shapes are not met again
@@ -101,7 +107,7 @@ class StepCheck:
         if not after:
             return {}
         found = {name: value.cpu() for name, value in metrics.items() if name.endswith("/penalty")}
-        for network in ("generator", "heads"):  # with beta1 = 0, Adam's first moment is the last gradient
+        for network in ("generator", "heads"):
             gradients = {
                 k.removesuffix(".exp_avg"): v for k, v in after[f"{network}_adam"].items() if k.endswith(".exp_avg")
             }

@@ -8,17 +8,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from ...models import kernels
+from ..config.changes import at, images_seen
 from ..config.schema import Config
 from ..data.loader import Batch
 from ..data.tokens import padded
 from ..distributed.backends.choice import make_learner
-from ..distributed.backends.learner import Tensors
+from ..distributed.backends.learner import Adam, Tensors
 from ..distributed.graphs import Replayed, SideStream
 from ..distributed.ranks import Ranks
 from ..errors import TigerError
 from ..networks.fastpath import FastPath, compiled
 from ..networks.pretrained import FrozenEncoders
 from ..rng import Purpose, make_rng
+from .schedule import rate_factor
 
 State = dict[str, Tensors]  # a checkpoint's tensors, by part
 
@@ -26,6 +28,7 @@ State = dict[str, Tensors]  # a checkpoint's tensors, by part
 class Trained(NamedTuple):
     module: nn.Module
     rate: float
+    max_grad_norm: float | None
     second_order: bool = False  # whether its loss holds a gradient
 
 
@@ -62,16 +65,17 @@ class Trainer:
         self.text, self.towers = frozen.text.to(device, dtype), frozen.towers.to(device, dtype)
         torch.backends.cudnn.benchmark = True
         with torch.random.fork_rng(devices=[]):  # the same on every rank, since FSDP broadcasts nothing
-            torch.default_generator.manual_seed(config.seed)
+            torch.default_generator.manual_seed(at(config, 0).seed)
             networks = self.build(frozen)
         self.learners, self.buffers = {}, {}
-        for part, (module, rate, second_order) in networks.items():
+        for part, (module, rate, max_grad_norm, second_order) in networks.items():
             if part in state:
                 module.load_state_dict(state[part])
             stored = module.to(device).state_dict()
             self.buffers[part] = {name: buffer for name, buffer in module.named_buffers() if name in stored}
             module.forward = self.fast(module.forward)  # the backend's hooks stay outside
-            self.learners[part] = learner = make_learner(module, rate, second_order, config, ranks)
+            adam = Adam(rate, (config.train.beta1, config.train.beta2), max_grad_norm)
+            self.learners[part] = learner = make_learner(module, adam, second_order, config, ranks)
             if moments := state.get(f"{part}_adam"):
                 learner.load_adam_state(moments)
         self.ema = {
@@ -105,15 +109,24 @@ class Trainer:
     def step(self, batch: Batch, step: int) -> Tensors:
         """Takes step number `step`, counted from 1, and returns this rank's metrics."""
         config, train, device = self.config, self.config.train, self.ranks.device
-        seed = int(make_rng(config.seed, Purpose.TORCH, step, self.ranks.rank).integers(2**63))
+        seed = int(make_rng(config.step_seed, Purpose.TORCH, step, self.ranks.rank).integers(2**63))
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
             batch = batch._replace(tokens=padded(batch.tokens, self.text.context))  # one shape to capture and plan for
-        half_life = min(train.ema_half_life, train.ema_ramp * step * train.batch_size)  # in images
+        half_life = min(train.ema_half_life, train.ema_ramp * images_seen(config, step))  # in images
         ema_rate = batch.noise.new_full((), 1 - 0.5 ** (train.batch_size / half_life), device=device)
+        if train.warmup_steps or train.decay_steps:
+            for learner in self.learners.values():
+                learner.set_rate(learner.settings.rate * rate_factor(train, step))
         skipped = frozenset(name for name, loss in config.used_losses.items() if step % loss.every)
         return tree_map(torch.clone, self._update(self.next_batch.run(self._encode, batch), skipped, ema_rate))
+
+    def settings(self, step: int) -> dict[str, float]:
+        """The learning rates and the batch size of a step, to log beside its metrics."""
+        factor = rate_factor(self.config.train, step)
+        rates = {f"settings/lr_{part}": learner.settings.rate * factor for part, learner in self.learners.items()}
+        return rates | {"settings/batch_size": self.config.train.batch_size}
 
     def state(self) -> State:
         """Full tensors, whatever the backend. All ranks call it together, and rank 0 gets a copy on the CPU."""

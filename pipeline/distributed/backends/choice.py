@@ -5,10 +5,10 @@ from torch import nn
 from ...config.schema import Config
 from ..ranks import Ranks
 from .ddp import Ddp
-from .learner import Learner
+from .learner import Adam, Learner
 
 
-def make_learner(module: nn.Module, rate: float, second_order: bool, config: Config, ranks: Ranks) -> Learner:
+def make_learner(module: nn.Module, adam: Adam, second_order: bool, config: Config, ranks: Ranks) -> Learner:
     """The module must hold its weights already, the same on every rank: ZeRO would ignore a later load."""
     if config.parallel.backend == "deepspeed":
         from .zero import Zero, Zero3
@@ -18,9 +18,9 @@ def make_learner(module: nn.Module, rate: float, second_order: bool, config: Con
         # Stage 3 crashes in a second backward pass, and leaves the weights of a lone rank unaligned.
         if second_order or ranks.size == 1:
             zero["stage"] = min(zero["stage"], 2)
-        return (Zero3 if zero["stage"] == 3 else Zero)(module, rate, ranks, settings)
+        return (Zero3 if zero["stage"] == 3 else Zero)(module, adam, ranks, settings)
     if config.parallel.backend == "fsdp":
         from .fsdp import Fsdp, make_mesh
 
-        return Fsdp(module, rate, make_mesh(ranks, config.parallel.hybrid))
-    return Ddp(module, rate) if ranks.joined else Learner(module, rate)
+        return Fsdp(module, adam, make_mesh(ranks, config.parallel.hybrid))
+    return Ddp(module, adam) if ranks.joined else Learner(module, adam)

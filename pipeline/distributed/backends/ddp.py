@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..graphs import between_graphs
-from .learner import Learner
+from .learner import Adam, Learner
 
 ALIGNMENT = 4  # values, without which fused Adam cannot load 16 bytes at once
 
 
 class Ddp(Learner):
-    def __init__(self, module: nn.Module, rate: float) -> None:
-        super().__init__(module, rate)
+    def __init__(self, module: nn.Module, adam: Adam) -> None:
+        super().__init__(module, adam)
         for weight in self.local_shards().values():
             dist.broadcast(weight, 0)
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..ranks import Ranks
-from .learner import Learner
+from .learner import Adam, Learner
 
 
 def make_mesh(ranks: Ranks, hybrid: bool) -> DeviceMesh:
@@ -26,10 +26,11 @@ def make_mesh(ranks: Ranks, hybrid: bool) -> DeviceMesh:
 class Fsdp(Learner):
     """Adam steps the plain tensors inside the DTensors, which spares a dispatch for each weight in each operation."""
 
-    def __init__(self, module: nn.Module, rate: float, mesh: DeviceMesh) -> None:
+    def __init__(self, module: nn.Module, adam: Adam, mesh: DeviceMesh) -> None:
         self._sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=False)
         self.shard_group = mesh.get_group(mesh.ndim - 1)
-        super().__init__(module, rate, [p.detach().to_local() for p in self._sharded.parameters()])
+        weights: list[Any] = list(module.parameters())
+        super().__init__(module, adam, [weight.detach().to_local() for weight in weights])
 
     def forward(self, *inputs: Any, last: bool) -> Any:
         self._sharded.set_requires_gradient_sync(last)

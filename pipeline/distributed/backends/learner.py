@@ -2,28 +2,43 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
-BETAS = (0.0, 0.9)
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Adam(NamedTuple):
+    rate: float
+    betas: tuple[float, float]
+    max_norm: float | None  # of the whole network's gradient, beyond which it is scaled down
 
 
 class Learner:
     shard_group: Any = None  # the ranks among which Adam's state is divided
 
-    def __init__(self, module: nn.Module, rate: float, shards: Iterable[Tensor] | None = None) -> None:
+    def __init__(self, module: nn.Module, adam: Adam, shards: Iterable[Tensor] | None = None) -> None:
         """Adam updates the `shards`, which by default are the parameters themselves. Frozen ones are left alone."""
         self.module = module
         self.parameters: dict[str, Any] = dict(module.named_parameters())
         self.shards = dict(zip(self.parameters, shards or self.parameters.values(), strict=True))
         self.stepped = {name: shard for name, shard in self.shards.items() if self.parameters[name].requires_grad}
-        self.adam: Any = torch.optim.Adam(self.stepped.values(), rate, BETAS, fused=True)
-        self.adam.register_step_pre_hook(self._skip_unless_finite)
+        self.adam: Any = torch.optim.Adam(self.stepped.values(), adam.rate, adam.betas, fused=True)
+        self.settings = adam
+        self.adam.register_step_pre_hook(self._skip_or_clip)
+
+    def set_rate(self, rate: float) -> None:
+        """On a GPU the rate becomes a tensor there, which a replayed CUDA graph reads anew. Nothing waits."""
+        (group,) = self.adam.param_groups
+        if torch.is_tensor(group["lr"]):
+            group["lr"].fill_(rate)
+        else:
+            device = next(iter(self.stepped.values())).device
+            group["lr"] = torch.full((), rate, dtype=torch.float32, device=device) if device.type == "cuda" else rate
 
     def forward(self, *inputs: Any, last: bool) -> Any:
         """Gradients need only be exchanged in the backward pass of the `last` micro-batch."""
@@ -34,18 +49,20 @@ class Learner:
         loss.backward()
 
     def step(self) -> Tensor:
-        """Applies the gradient and returns its norm, which all ranks share. If that is not finite, nothing changes."""
+        """Applies the gradient and returns its norm before clipping, which all ranks share. NaN changes nothing."""
         self.adam.step()
         self.adam.zero_grad()
         return self.norm
 
-    def _skip_unless_finite(self, adam: Any, *_: object) -> None:
+    def _skip_or_clip(self, adam: Any, *_: object) -> None:
         (group,) = adam.param_groups
         self.norm = nn.utils.get_total_norm([p.grad for p in group["params"] if p.grad is not None])
         if self.shard_group:
             dist.all_reduce(self.norm.square_(), group=self.shard_group)
             self.norm.sqrt_()
         adam.found_inf = (~self.norm.isfinite()).float()  # fused Adam reads it on the device, so nothing waits
+        if self.settings.max_norm:  # and divides the gradient by this
+            adam.grad_scale = (self.norm / self.settings.max_norm).clamp(min=1).float()
         group["capturable"] = self.norm.is_cuda and torch.cuda.is_current_stream_capturing()
 
     @contextmanager

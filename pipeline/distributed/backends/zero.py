@@ -12,7 +12,7 @@ from deepspeed import utils
 from torch import Tensor, nn
 
 from ..ranks import Ranks
-from .learner import MOMENTS, Learner, Tensors
+from .learner import MOMENTS, Adam, Learner, Tensors
 
 utils.logger.setLevel(logging.WARNING)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run compiles it first, for 18 s
@@ -21,8 +21,8 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run c
 class Zero(Learner):
     """Stages 1 and 2: whole weights, and Adam's state in one flat partition."""
 
-    def __init__(self, module: nn.Module, rate: float, ranks: Ranks, settings: dict[str, Any]) -> None:
-        super().__init__(module, rate)
+    def __init__(self, module: nn.Module, adam: Adam, ranks: Ranks, settings: dict[str, Any]) -> None:
+        super().__init__(module, adam)
         self.ranks, self.shard_group = ranks, dist.group.WORLD
         os.environ["LOCAL_RANK"] = str(ranks.device.index or 0)  # which DeepSpeed takes for the device's number
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
@@ -73,10 +73,10 @@ class Zero(Learner):
 class Zero3(Zero):
     """Stage 3: each weight is flattened, padded and cut between the ranks too."""
 
-    def __init__(self, module: nn.Module, rate: float, ranks: Ranks, settings: dict[str, Any]) -> None:
+    def __init__(self, module: nn.Module, adam: Adam, ranks: Ranks, settings: dict[str, Any]) -> None:
         # Gathered as one unit, so that DeepSpeed's hooks stay outside the compiled graph.
         utils.set_z3_leaf_modules(module, [type(module)])
-        super().__init__(module, rate, ranks, settings)
+        super().__init__(module, adam, ranks, settings)
 
     def forward(self, *inputs: Any, last: bool) -> Any:
         # DeepSpeed knows that a unit's backward pass is over only when a gradient reaches its input.

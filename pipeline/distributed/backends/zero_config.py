@@ -28,6 +28,8 @@ INSTEAD = {
     "train_micro_batch_size_per_gpu": "Set train.micro_batch",
     "gradient_accumulation_steps": "Set train.micro_batch",
     "optimizer": "Set train.lr_g and train.lr_d",
+    "scheduler": "Set train.warmup_steps and train.decay_steps",
+    "gradient_clipping": "Set train.max_grad_norm_g and train.max_grad_norm_d",
     "bf16": "Set train.precision, which keeps the weights in fp32",
 }
 

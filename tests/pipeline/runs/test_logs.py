@@ -62,4 +62,4 @@ def test_a_journal_on_s3_is_read_as_it_grows_and_uploads_only_its_end(bucket, mo
         assert journal.read(path) == whole
     assert max(sent) == 64
     growing.close()
-    assert (storage.read(path), storage.names(bucket)) == (whole, ["file"])
+    assert (storage.read(path), list(storage.sizes(bucket))) == (whole, ["file"])

@@ -11,6 +11,7 @@ from tests.making import BIN, SHORT, contents, run_process, tiger
 from tests.servers import need
 from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.data.sources.locate import locate
+from tiger_gan.pipeline.storage.journal import Journal
 from tiger_gan.pipeline.storage.ranges import read_ranges
 
 
@@ -32,7 +33,7 @@ def test_listing_appending_and_removing(folder):
     assert storage.names(folder) == []
     for name in ("1/a", "10/a", "1.txt"):
         storage.write(f"{folder}/{name}", b"abc")
-    storage.append(f"{folder}/1.txt", b"abc", b"def")
+    Journal(f"{folder}/1.txt", b"abc").append(b"def")
     storage.remove(f"{folder}/1"), storage.remove(f"{folder}/none")
     assert storage.sizes(folder) == {"1.txt": 6, "10/a": 3}
     assert read_ranges([(f"{folder}/1.txt", 2, 5), (f"{folder}/10/a", 0, 1)]) == [b"cde", b"a"]

@@ -46,7 +46,7 @@ def test_a_resumed_run_stays_one_run_with_one_point_a_step(shards, tmp_path):
 
 
 def test_a_failed_run_is_marked(shards, tmp_path):
-    refusal("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.lr_g", 1e30)
+    refusal("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.lr_g", 1e30, "--train.rescues", 0)
     assert only_run(tmp_path)[1].info.status == "FAILED"
 
 

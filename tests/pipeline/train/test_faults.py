@@ -97,7 +97,8 @@ def test_the_last_few_the_best_and_one_being_scored_are_kept(trained, shards, tm
             "scoring/00000000.1": "",
         },
     )
-    tiger("train", *SHORT, "--data", shards, "--run", run, "--train.steps", 15, "--checkpoint.keep", 2)
+    few = ("--checkpoint.keep", 2, "--checkpoint.history", "false")
+    tiger("train", *SHORT, "--data", shards, "--run", run, "--train.steps", 15, *few)
     assert Run(str(run)).numbers("checkpoints") == [0, 3, 12, 15]
 
 
