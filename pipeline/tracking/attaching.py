@@ -15,7 +15,7 @@ from .description import users_part
 from .registry import model_name
 from .store import Store
 
-DESCRIPTION, OUR_PART = "mlflow.note.content", "tiger.description"
+DESCRIPTION, OUR_PART = "mlflow.note.content", "mlflow.note.tiger"  # the overview lists no tag with that prefix
 
 
 def attach(client: Any, store: Store, run: Run, config: Config, facts: dict[str, Any], began: float | None) -> Any:

@@ -33,6 +33,7 @@ def describe(
     series: Series | None,
     notes: dict[int, str],
     snippet: str | None,
+    grid: str | None,
 ) -> str:
     facts = run.facts()
     step = f" at step {records[-1]['step']:,} of {config.train.steps:,}" if records else ""
@@ -46,6 +47,7 @@ def describe(
     if len(events) > EVENTS_CHARACTERS:
         events = "(`tiger inspect` has the earlier ones)\n" + events[-EVENTS_CHARACTERS:].partition("\n")[2]
     lines += ["What has happened:", _plain(events)] if events else []
+    lines += [f"![The newest grid]({grid})"] if grid else []
     lines += ["To generate an image:", f"```python\n{snippet}\n```"] if snippet else []
     lines.append("Curves are under **Model metrics**, and the grid of each checkpoint under **Artifacts**, in `grids`.")
     return "\n\n".join(lines)

@@ -137,10 +137,13 @@ class Mirror:
         if status == "RUNNING" and failed_at is not None and time.monotonic() < failed_at + ARTIFACT_PAUSE_SECONDS:
             return
         try:
+            before = sent.grid, dict(sent.registered)
             self._send_records(sent)
             self._send_grids(sent)
             if self.models:
                 self._register_best(sent, status)
+            if before != (sent.grid, sent.registered):
+                self._describe(sent, status)
             self._artifacts_failed_at = None
         except Exception as error:  # each store's client raises its own kinds
             if failed_at is None:
@@ -192,12 +195,13 @@ class Mirror:
         facts, tags = run.facts(), {}
         if "tiger.data_fingerprint" not in sent.tags and (latest := run.latest()):
             tags["tiger.data_fingerprint"] = latest.record["data"]["fingerprint"]
-        snippet = None
+        snippet, address = None, f"get-artifact?path=samples.png&run_uuid={sent.info.run_id}&step={sent.grid}"
+        grid = address if sent.grid >= 0 else None  # with the step, so that no browser shows an old one
         if series and sent.registered.get("best") == series.best:
             snippet = FROM_REGISTRY.format(uri=without_credentials(self.uri), model=sent.model(run))
         elif "tiger.data_fingerprint" in sent.tags | tags:
             snippet = FROM_FOLDER.format(root=run.root)
-        tags[OUR_PART] = describe(run, self.config, state, list(sent.recent), series, sent.notes, snippet)
+        tags[OUR_PART] = describe(run, self.config, state, list(sent.recent), series, sent.notes, snippet, grid)
         tags |= {f"tiger.code_{key}": value for key, value in facts.get("code", {}).items()}
         tags |= {f"tiger.parent_{key}": str(value) for key, value in facts.get("parent", {}).items() if key != "sha256"}
         if "reason" in facts or "tiger.reason" in sent.tags:
@@ -220,7 +224,6 @@ class Mirror:
                 text = f"Step {step}: {series.metric} {series.value(step):.4g}"
                 register(self.client, sent.info, sent.model(self.run), self.run.checkpoint_path(step), alias, text)
                 sent.registered[alias], sent.next_registration = step, time.monotonic() + REGISTER_SECONDS
-                self._describe(sent, status)
 
 
 class _Sent:

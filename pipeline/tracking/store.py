@@ -104,6 +104,8 @@ class Store:
                     (table, column, "1", old, self.artifacts) for table in ADDRESSES for column in ADDRESSES[table]
                 ]
                 places.append(("tags", "value", "key = 'tiger.folder'", str(before), str(database.parents[1])))
+                names = before.name, database.parents[1].name
+                places += [("runs", "name", "1", *names), ("tags", "value", "key = 'mlflow.runName'", *names)]
                 for table, column, rows, was, now in places:
                     connection.execute(
                         f"UPDATE {table} SET {column} = :now || substr({column}, length(:was) + 1) "

@@ -26,7 +26,7 @@ from ..runs.retention import prune
 from ..runs.run import Run
 from ..runs.scores import Series
 from .family import family_of
-from .rescue import COLLAPSED, Setback, noise_spread
+from .rescue import Setback, has_collapsed, noise_spread
 
 log = logging.getLogger(__name__)
 SPREAD_PROMPTS = 4  # on which the generator is checked for collapse
@@ -67,7 +67,7 @@ class Recorder:
         self._pool = ThreadPoolExecutor(1, "tiger-recorder")
         self._pending: deque[Future[None]] = deque()
         self._scored: dict[int, Series] = {}
-        self.spread = latest.record.get("noise_spread", math.inf) if latest else 0.0  # at the last checkpoint
+        self.spread: dict[str, float] = latest.record.get("noise_spread", {}) if latest else {}  # `now` and `peak`
         if ranks.rank == 0:
             self.history = History(run, latest)
             self.record |= {"parent": parent} if (parent := run.facts().get("parent")) else {}
@@ -98,17 +98,22 @@ class Recorder:
         """Looks at the trained weights without truncation, since the EMA would show a collapse only later."""
         config = self.config.model_copy(update={"eval": self.config.eval.model_copy(update={"truncation": None})})
         images = grid_images(config, weights, self.text, self.ranks.device, prompts := self.prompts[:SPREAD_PROMPTS])
-        before, self.spread = self.spread, noise_spread(images, PER_PROMPT)
-        if not step or self.spread >= COLLAPSED:
+        before, now, peak = (
+            self.spread.get("now", math.inf),
+            noise_spread(images, PER_PROMPT),
+            self.spread.get("peak", 0),
+        )
+        self.spread = {"now": now, "peak": max(now, peak)}
+        if not step or not has_collapsed(now, peak):
             return None
         fault = f"The generator has collapsed: at step {step} it gives one image for a caption, whatever the noise."
-        if before < COLLAPSED or not config.train.rescues:  # the first: there is no better checkpoint to go back to
+        if has_collapsed(before, peak) or not config.train.rescues:  # the first: the last checkpoint is no better
             self.run.note(fault)
             return None
         self._later(storage.write, self.run.grid_path(step), png(captioned_grid(prompts, images)))
         return fault
 
-    def _save(self, state: dict[str, Tensors], images: list[np.ndarray], step: int, spread: float) -> None:
+    def _save(self, state: dict[str, Tensors], images: list[np.ndarray], step: int, spread: dict[str, float]) -> None:
         trained = sum(tensor.numel() for part in state if f"{part}_adam" in state for tensor in state[part].values())
         record = {"step": step, "parameters": trained + self.frozen_parameters, "noise_spread": spread, **self.record}
         record |= {"config": at(self.config, step).model_dump(mode="json"), "history": self.history.seal(step)}

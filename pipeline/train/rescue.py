@@ -12,8 +12,6 @@ from ..errors import TigerError
 from ..runs.rewinding import abandoned_folder, rewind
 from ..runs.run import Run
 
-COLLAPSED = 1.0  # of 255: images whose pixels spread less than this are the same image
-
 
 class Setback(Exception):
     """Training has gone wrong since the last checkpoint. All the ranks raise it at the same step."""
@@ -22,6 +20,14 @@ class Setback(Exception):
 def noise_spread(images: list[np.ndarray], per_prompt: int) -> float:
     """How much a pixel varies among the images of one caption, on average."""
     return float(np.std(np.reshape(images, (-1, per_prompt, *images[0].shape)), axis=1, dtype=np.float32).mean())
+
+
+def has_collapsed(spread: float, peak: float) -> bool:
+    """Whether a generator has lost nearly all of the `peak` spread of its checkpoints, in steps of 1 in 255.
+
+    A fixed limit would not do: a healthy run starts at about 4, and dips below 1 in its first steps.
+    """
+    return spread < min(1.0, max(0.1, peak / 20))
 
 
 class Rescuer:

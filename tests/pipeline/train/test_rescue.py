@@ -14,6 +14,7 @@ from tiger_gan.pipeline.config.recipes import stored_config
 from tiger_gan.pipeline.distributed import cluster
 from tiger_gan.pipeline.runs.run import Run
 from tiger_gan.pipeline.train import loop
+from tiger_gan.pipeline.train.rescue import has_collapsed
 from tiger_gan.pipeline.train.trainer import Trainer
 
 
@@ -76,3 +77,8 @@ def test_after_a_few_tries_it_stops_with_no_collapsed_checkpoint(trained, tmp_pa
     assert "each of 2 tries from step 6" in refusal("train", "--run", tmp_path)
     assert checksums(tmp_path) == checksums(trained)
     assert Run(str(tmp_path)).state() == "FAILED"
+
+
+def test_the_dip_of_a_healthy_runs_first_steps_is_no_collapse():
+    assert not has_collapsed(0.63, peak=3.9)  # `demo`, at step 15
+    assert has_collapsed(0.63, peak=30)
