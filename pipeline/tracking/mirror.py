@@ -34,6 +34,7 @@ ARTIFACT_PAUSE_SECONDS = 300  # after a failure: a try at a store that is down c
 REGISTER_SECONDS = 3600  # between new best models while a job runs: each is a copy of the generator
 POINTS_AT_ONCE = 1000  # the most that MLflow takes in one request
 EVERY_RECORD = "skipped_steps"  # the metric that tells how far MLflow has got
+PREVIEW, PREVIEW_SIZE = "mlflow.note.preview", (720, 1440)  # the overview would widen to fit a whole grid
 MAIN_SCORE = "1 main score"  # MLflow orders its groups of charts by name
 
 
@@ -183,7 +184,11 @@ class Mirror:
                 with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # `log_image` would encode each anew
                     for name in (f"grids/{step:08d}.png", "samples.png"):  # the newest, where it is easy to find
                         storage.write(f"{folder}/{name}", png)
+                    image.thumbnail(PREVIEW_SIZE)
+                    image.save(f"{folder}/preview.png")
                     self.client.log_artifacts(sent.info.run_id, folder)
+                self.client.set_tag(sent.info.run_id, PREVIEW, step)
+                sent.tags[PREVIEW] = str(step)
             self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
             sent.grid, self.progressed = step, time.monotonic()
 
@@ -195,8 +200,9 @@ class Mirror:
         facts, tags = run.facts(), {}
         if "tiger.data_fingerprint" not in sent.tags and (latest := run.latest()):
             tags["tiger.data_fingerprint"] = latest.record["data"]["fingerprint"]
-        snippet, address = None, f"get-artifact?path=samples.png&run_uuid={sent.info.run_id}&step={sent.grid}"
-        grid = address if sent.grid >= 0 else None  # with the step, so that no browser shows an old one
+        snippet = grid = None
+        if step := sent.tags.get(PREVIEW):  # with the step in its address, so that no browser shows an old one
+            grid = f"get-artifact?path=preview.png&run_uuid={sent.info.run_id}&step={step}"
         if series and sent.registered.get("best") == series.best:
             snippet = FROM_REGISTRY.format(uri=without_credentials(self.uri), model=sent.model(run))
         elif "tiger.data_fingerprint" in sent.tags | tags:

@@ -79,6 +79,7 @@ def test_a_copied_and_moved_run_opens_whole_and_its_snippet_generates(trained, t
     assert min(tracked.data.metrics).endswith("fid - lower is better")
     text = tracked.data.tags[DESCRIPTION]
     assert "main score is **fid**, and lower is better" in text and f"--run '{moved}' --train.steps 12" in text
+    assert re.search(r"!\[.*path=preview.png.*step=6", text) and list(moved.glob("mlflow/artifacts/*/*/preview.png"))
     run_process(sys.executable, "-c", re.search("(?s)```python\n(.*models:/.*)```", text)[1], cwd=tmp_path)
     assert Image.open(tmp_path / "bird.png").size == (64, 64)
     assert contents(trained) == before and not first.exists()
