@@ -15,11 +15,11 @@ from tiger_gan.pipeline.jobs import training
 PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
 
 
-def test_the_ray_jobs_command_is_valid_and_fits_its_cluster(monkeypatch):
+def test_the_ray_jobs_command_is_valid_and_fits_its_cluster(monkeypatch, tmp_path):
     spec, configs = YAML(typ="safe").load(ROOT / "infra/rayjob.yaml")["spec"], []
     _, script, *flags = shlex.split(spec["entrypoint"])
     monkeypatch.setattr(training, "pretrain", lambda config, *_: configs.append(config))
-    tiger("pretrain", "--config", "cc12m", *flags)
+    tiger("pretrain", "--config", "cc12m", *flags, "--run", tmp_path)  # the command reads its run, to resume it
     (group,), (config,) = spec["rayClusterSpec"]["workerGroupSpecs"], configs
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] * group["replicas"]
     assert (ROOT / script).is_file()

@@ -14,6 +14,7 @@ import torch
 
 from ..config.recipes import with_flags
 from ..config.schema import Config
+from ..config.secrets import redacted
 from ..data.shards import Shards
 from ..distributed.launcher import join_world, launched_rank
 from ..distributed.ranks import Ranks
@@ -108,7 +109,7 @@ class Doctor:
         if finding.status == "FAIL" and finding.name not in self.failed:
             self.failed.append(finding.name)
         if not self.ranks.rank:
-            print(finding, flush=True)
+            print(redacted(str(finding)), flush=True)
 
     def _check(self, name: str, check: Callable[[], str], remedy: str = "") -> None:
         with _time_limit(name, remedy):

@@ -68,7 +68,8 @@ def pretrain(
     A run that is resumed has its own shards and held-out images, unless others are named.
     """
     run = Run(folder)
-    if not eval_source and (eval_source := stored_input(run, "eval_source", "--eval_source")):
+    resumes = not source or run.latest_step() is not None
+    if resumes and not eval_source and (eval_source := stored_input(run, "eval_source", "--eval_source")):
         eval_split = eval_split or run.inputs()["eval_split"] or None
     on_ray = bool(eval_source) or (config.parallel.workers or 1) > 1
     job = Preflight(

@@ -98,8 +98,8 @@ def test_a_fine_tune_inside_its_source_resumes_without_its_parent_and_records_it
     tiger(*command, "--train.steps", 1)
     shutil.rmtree(parent)
     shutil.copy(photos / "70.png", photos / "contact-sheet.png")
-    tiger(*command, "--train.steps", 2)
-    tiger("finetune", "--run", moved := (photos / "run").rename(tmp_path / "moved"))
+    tiger("finetune", parent, "--run", photos / "run", photos, "--train.steps", 2)
+    tiger("finetune", "--run", moved := (photos / "run").rename(tmp_path / "moved"), "--train.steps", 2)
     record = find_checkpoint(moved).record
     assert (record["step"], (record["parent"]["step"], record["parent"]["sha256"])) == (2, expected)
     assert "train.start_from is" in refusal("finetune", run, "--run", moved)
