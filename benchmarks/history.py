@@ -30,7 +30,11 @@ def measure(root: str, times: int) -> dict[str, float]:
         traffic.update(uploads=1, uploaded_bytes=len(data))
         objects[path] = data
 
-    with mock.patch.object(storage, "write", count):
+    def forget(folder: str) -> None:
+        for path in [path for path in objects if path.startswith(f"{folder}/")]:
+            del objects[path]
+
+    with mock.patch.multiple(storage, write=count, remove=forget):
         for step in range(config.train.log_every, times * config.train.steps, config.train.log_every):
             history.append({"step": step, **{f"group/metric{n}": random.random() for n in range(METRICS)}})
             if step % config.checkpoint.every == 0:

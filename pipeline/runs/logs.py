@@ -57,7 +57,7 @@ class _RunLog(logging.Handler):
                 self.journal.append(self.unwritten)
                 self.unwritten = b""
             if last and self.journal:
-                self.journal.close()
+                self.journal.join()
 
 
 def flush_logs() -> None:

@@ -77,7 +77,7 @@ class Recorder:
 
     def __exit__(self, *_: object) -> None:
         with self._pool:
-            self._later(lambda: self.history.journal.close())
+            self._later(lambda: self.history.journal.join())
             self._wait()
 
     def log(self, record: dict[str, float]) -> None:

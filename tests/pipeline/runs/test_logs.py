@@ -61,5 +61,10 @@ def test_a_journal_on_s3_is_read_as_it_grows_and_uploads_only_its_end(bucket, mo
         whole += line
         assert journal.read(path) == whole
     assert max(sent) == 64
-    growing.close()
+    growing.join()
     assert (storage.read(path), list(storage.sizes(bucket))) == (whole, ["file"])
+    growing.append(b"more")
+    assert journal.read(path) == whole + b"more"
+    monkeypatch.setattr(journal, "FEW_PARTS", 0)
+    growing.append(whole)
+    assert storage.read(path) == whole + b"more" + whole

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.tracked import history, only_run
 from tiger_gan import TigerError, train
 from tiger_gan.pipeline import plugins
 from tiger_gan.pipeline.config.recipes import stored_config
+from tiger_gan.pipeline.jobs import training
+from tiger_gan.pipeline.jobs.preflight import Preflight
 from tiger_gan.pipeline.runs.resuming import remember, resolve
 from tiger_gan.pipeline.runs.run import Run, find_checkpoint
 
@@ -103,6 +106,15 @@ def test_a_fine_tune_inside_its_source_resumes_without_its_parent_and_records_it
     record = find_checkpoint(moved).record
     assert (record["step"], (record["parent"]["step"], record["parent"]["sha256"])) == (2, expected)
     assert "train.start_from is" in refusal("finetune", run, "--run", moved)
+
+
+def test_pretrain_resumes_with_its_own_shards_and_held_out_images(run, shards, images, monkeypatch):
+    found = []
+    monkeypatch.setattr(training, "_scoring", lambda config, reference, run: nullcontext(found.append(reference.split)))
+    monkeypatch.setattr(Preflight, "check_devices", lambda _: "")  # which would start a Ray
+    tiger("pretrain", "--run", run, "--eval_source", images, "--eval_split", "train")
+    tiger("pretrain", "--run", run)
+    assert found == ["train", "train"] and Run(str(run)).inputs()["shards"] == str(shards)
 
 
 def test_someone_elses_run_never_imports_code(run, tmp_path, monkeypatch):
