@@ -46,7 +46,7 @@ class Journal:
 
 
 def read(path: str, start: int = 0) -> bytes:
-    """A journal from byte `start`, whether it is growing, whole, or was left by a killed job. Empty if there is none."""
+    """A journal from byte `start`, whether it is growing, whole, or left by a killed job. Empty if there is none."""
     size = storage.size(path)
     data = bytearray(storage.read(path, start, size) if size > start else b"")
     with suppress(FileNotFoundError):
