@@ -2,10 +2,11 @@
 # torch's wheels bring CUDA, so the node needs only NVIDIA's driver.
 FROM python:3.12-slim
 
-# Triton and torch.compile need a compiler; KubeRay's probes use wget.
+# Triton and torch.compile need a compiler; KubeRay's probes use wget; the fonts are for captions in grids.
 # Without libibverbs and its providers, NCCL leaves InfiniBand and RoCE for TCP, and does not say so.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ wget libibverbs1 ibverbs-providers ibverbs-utils \
+    fonts-noto-core fonts-noto-cjk \
     && rm -rf /var/lib/apt/lists/*
 
 # GKE mounts the driver under /usr/local/nvidia. NVIDIA's container toolkit mounts the parts that are named here.

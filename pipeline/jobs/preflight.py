@@ -1,12 +1,14 @@
 """The checks that come before a job writes anything. A job stops at the first failure; `tiger doctor` lists all."""
 
+import hashlib
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from .. import plugins, storage
 from ..config.schema import Config
+from ..config.secrets import redacted
 from ..data.holding import held_out_share
 from ..data.mixture import Mix, open_data
 from ..data.options import Options
@@ -80,10 +82,13 @@ class Preflight:
         return f"starts from {check_start(self.config).path}" if self.config.train.start_from else "a new run"
 
     def check_source(self) -> str:
-        path, options = self.inputs.data or self.inputs.source, self.inputs.options
+        source, options = self.inputs.source, self.inputs.options
+        path = self.inputs.data or source
         assert path
-        if isinstance(path, str) and not self.inputs.data and not is_sharded(path, options):
-            work = plan(path, f"{self.run.root}/shards", replace(options, size=self.config.model.size))
+        if source and self._has_sharded(source, options):
+            path = f"{self.run.root}/shards"
+        elif source and not is_sharded(source, options):
+            work = plan(source, f"{self.run.root}/shards", replace(options, size=self.config.model.size))
             self.run.check(self.config, origin=work.origin)
             if not storage.is_file(f"{work.out}/manifest.json"):
                 self.sharding = work
@@ -91,6 +96,13 @@ class Preflight:
             path = work.out
         self.shards = checked_shards(self.config, self.run, path)
         return f"{self.shards.distinct:,} samples in {self.shards.root}"
+
+    def _has_sharded(self, source: str, options: Options) -> bool:
+        """A run keeps to the shards that it made of a source, though files may have been put into that source since."""
+        known = self.run.inputs()
+        if known.get("source") != source_digest(source, options) or self.run.latest_step() is None:
+            return False
+        return storage.is_file(f"{self.run.root}/shards/manifest.json")
 
     def check_eval_source(self) -> str:
         if not self.inputs.eval_source:
@@ -149,6 +161,13 @@ def _check_node(config: Config, run: Run, scoring: bool) -> None:
             weights.load_scoring_network(config, role)
     except (TigerError, OSError) as error:
         raise TigerError(f"On {socket.gethostname()}: {error}") from None
+
+
+def source_digest(source: str, options: Options) -> str:
+    """Tells whether a command names the source as an earlier one did, without storing an address's credentials."""
+    where = source if "://" in source else storage.resolve(source)
+    chosen = {key: value for key, value in asdict(options).items() if value and key != "fetching"}
+    return hashlib.sha256(redacted(repr([where, sorted(chosen.items())])).encode()).hexdigest()
 
 
 def open_shards(path: str | Mix, run: Run) -> Shards:

@@ -14,6 +14,7 @@ from ..progress import repeating
 from ..storage.journal import Journal
 
 log = logging.getLogger("tiger_gan")
+INTERRUPTED = "Interrupted."
 FLUSH_SECONDS = 2
 PATIENCE_SECONDS = 60  # for the last lines: storage may be what has failed
 
@@ -56,7 +57,7 @@ class _RunLog(logging.Handler):
                 self.journal.append(self.unwritten)
                 self.unwritten = b""
             if last and self.journal:
-                self.journal.close()
+                self.journal.join()
 
 
 def flush_logs() -> None:
@@ -96,5 +97,5 @@ def logged(root: str, rank: int | None) -> Iterator[None]:
 def reason(error: BaseException) -> str:
     """Why a job ended, as it is stored in `run.json`."""
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted."
+        return INTERRUPTED
     return redacted(str(error) if isinstance(error, TigerError | Stopped) else f"{type(error).__name__}: {error}")

@@ -39,8 +39,9 @@ def test_two_ranks_that_resume_get_the_batch_of_one(shards, small):
 def test_a_mixed_run_trains_on_both_and_resumes_exactly_on_the_same_mix_alone(shards, small, tmp_path):
     command = ("train", *SHORT, "--data", shards, "--data", small, "--run")
     tiger(*command, tmp_path / "whole", "--train.steps", 2, "--data_weights", "3,1")
-    for steps in (1, 2):
-        tiger(*command, tmp_path / "run", "--train.steps", steps, "--data_weights", "3,1")
+    tiger(*command, tmp_path / "first", "--train.steps", 1, "--data_weights", "3,1")
+    tiger("branch", tmp_path / "first", tmp_path / "run")
+    tiger("train", "--run", tmp_path / "run", "--train.steps", 2)
     assert checksums(tmp_path / "run") == checksums(tmp_path / "whole")
     assert json.loads((tmp_path / "run/checkpoints/00000002/checkpoint.json").read_text())["data"]["samples"] == 47
     assert "another dataset" in refusal(*command, tmp_path / "run", "--data_weights", "1,1")
