@@ -143,15 +143,22 @@ class Generator(nn.Module):
         deep_fusions: int = 2,
         global_fusion: Sequence[str] = ("local", "dilated", "mix"),
         tanh: bool = False,
+        grown_from: int | None = None,
     ) -> None:
+        """One that is `grown_from` a smaller size has that model's blocks, and more that at first only enlarge."""
         super().__init__()
-        widths, self.tanh = level_widths(size, width)[::-1], tanh
+        widths, self.tanh = level_widths(grown_from or size, width)[::-1], tanh
+        inherited = len(widths) - 1
+        widths += [width] * (len(level_widths(size, width)) - len(widths))
         self.noise_dim = noise_dim
         self.bf16 = bf16
         self.stem = nn.Linear(noise_dim, 4 * 4 * widths[0])
         self.blocks = nn.ModuleList(
             HFBlock(noise_dim + sentence_dim, a, b, deep_fusions, global_fusion) for a, b in pairwise(widths)
         )
+        for block in cast(Any, self.blocks[inherited:]):
+            for parameter in block.deep[-1].conv.parameters():
+                nn.init.zeros_(parameter)
         self.to_rgb = nn.Conv2d(width, 3, 3, padding=1)
 
     @property

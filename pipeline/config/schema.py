@@ -70,6 +70,7 @@ class Model(Section):
     deep_fusions: int = Field(default=2, gt=0, le=16)
     global_fusion: tuple[Literal["local", "dilated", "mix"], ...] = ("local", "dilated", "mix")
     tanh: bool = False
+    grown_from: int | None = None
     generator: Plugin | None = None  # a subclass of `Generator`
 
     @field_validator("global_fusion")
@@ -77,10 +78,16 @@ class Model(Section):
     def _in_order(cls, parts: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(part for part in ("local", "dilated", "mix") if part in parts)
 
-    @field_validator("size")
+    @model_validator(mode="after")
+    def _grown_larger(self) -> Self:
+        if self.grown_from and self.grown_from >= self.size:
+            raise ValueError("grown_from should be below size")
+        return self
+
+    @field_validator("size", "grown_from")
     @classmethod
-    def _doubles_from_four(cls, size: int) -> int:
-        if size not in (64, 128, 256, 512):
+    def _doubles_from_four(cls, size: int | None) -> int | None:
+        if size not in (None, 64, 128, 256, 512):
             raise ValueError("should be 64, 128, 256 or 512")
         return size
 

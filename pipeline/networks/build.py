@@ -15,7 +15,9 @@ ADAPTERS: dict[str, Any] = {"A": AdapterA, "B": AdapterB, "single": SingleAdapte
 
 def build_generator(config: Config, sentence_dim: int, bf16: bool = False) -> Generator:
     kind = load_object(config.model.generator) if config.model.generator else Generator
-    return kind(**config.model.model_dump(exclude={"generator"}), sentence_dim=sentence_dim, bf16=bf16)
+    return kind(
+        **config.model.model_dump(exclude={"generator"}, exclude_none=True), sentence_dim=sentence_dim, bf16=bf16
+    )
 
 
 def build_discriminator(

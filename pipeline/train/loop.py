@@ -133,7 +133,7 @@ def frozen_and_state(
     if not (start := latest or parent):
         return load_frozen(config), None
     frozen = load_frozen(config, load_text(start) if "text" in start.record["sha256"] else None)
-    state = latest.state() if latest else first_state(start, config)
+    state = latest.state() if latest else first_state(start, config, frozen.text.dim)
     for name, recorded in start.record["towers"].items():
         if name == "clip.text" or "heads" in state:
             check_identity(frozen.identities[name], recorded)

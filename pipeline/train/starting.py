@@ -1,9 +1,10 @@
-"""Fine-tuning: a run that starts from another model's weights."""
+"""Fine-tuning: a run that starts from another model's weights, at its size or a larger one."""
 
 from typing import TYPE_CHECKING
 
+from ..config.changes import at
 from ..config.recipes import with_flags, with_values
-from ..config.schema import Config
+from ..config.schema import Config, Model
 from ..errors import TigerError
 from ..runs.checkpoint import Checkpoint
 from ..runs.run import find_checkpoint
@@ -34,13 +35,22 @@ def tuning_config(model: str, flags: list[str]) -> Config:
     )
     config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED})
     limits = [f"--{key}={min(config.flat()[key], most)}" for key, most in AT_MOST.items()]
-    return with_flags(config, [*limits, f"--train.start_from={model}", *flags])
+    tuning = with_flags(config, [*limits, f"--train.start_from={model}", *flags])
+    return with_values(tuning, _grown(config.model, tuning.model.size))
+
+
+def _grown(model: Model, size: int) -> dict[str, int]:
+    """The settings with which a generator of `size` px takes over the weights of `model`."""
+    return {"model.size": size, "model.grown_from": model.grown_from or model.size} if size > model.size else {}
 
 
 def check_start(config: Config) -> Checkpoint:
     assert config.train.start_from
     start = find_checkpoint(config.train.start_from)
-    theirs, ours = start.config.model.model_dump(), config.model.model_dump()
+    grown = _grown(start.config.model, config.model.size)
+    if grown and config.model.grown_from != (size := grown["model.grown_from"]):
+        raise TigerError(f"{start.path} is a smaller model. To grow it, add --model.grown_from {size}.")
+    theirs, ours = with_values(start.config, grown).model.model_dump(), config.model.model_dump()
     if keys := [key for key in ours if ours[key] != theirs[key]]:
         raise TigerError(
             f"model.{keys[0]} is {theirs[keys[0]]} in {start.path} and {ours[keys[0]]} here. Make them equal."
@@ -48,10 +58,25 @@ def check_start(config: Config) -> Checkpoint:
     return start
 
 
-def first_state(start: Checkpoint, config: Config) -> "dict[str, Tensors]":
+def first_state(start: Checkpoint, config: Config, sentence_dim: int) -> "dict[str, Tensors]":
     """The averaged generator and a new optimizer; and the heads, where it has them for the same towers."""
-    state = {"generator": (ema := start.tensors("ema")), "ema": ema}
-    judges = [(side.used_towers, side.pixels, side.heads) for side in (start.config, config)]
+    ema = start.tensors("ema")
+    if config.model.size > start.config.model.size:
+        ema = _fresh_generator(config, sentence_dim) | ema
+    state = {"generator": ema, "ema": ema}
+    judges = [
+        (one.used_towers, one.pixels and (one.pixels, one.model.size), one.heads) for one in (start.config, config)
+    ]
     if "heads" in start.record["sha256"] and judges[0] == judges[1]:
         state["heads"] = start.tensors("heads")
     return state
+
+
+def _fresh_generator(config: Config, sentence_dim: int) -> "Tensors":
+    import torch
+
+    from ..networks.build import build_generator
+
+    with torch.random.fork_rng(devices=[]):  # the same on every rank
+        torch.default_generator.manual_seed(at(config, 0).seed)
+        return dict(build_generator(config, sentence_dim).state_dict())
