@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.towers import Features, crop
-from ..config.schema import Train
+from ..config.sections import Train
 from ..data.loader import Batch
 from ..data.tokens import padded
 from ..networks.pretrained import FrozenEncoders

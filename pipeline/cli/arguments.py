@@ -5,8 +5,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import NoReturn
 
+from ..config.metrics import METRICS
 from ..config.recipes import RECIPES, TABLES
-from ..config.schema import METRICS
 from ..data.options import Options
 from ..errors import TigerError
 from . import commands
@@ -133,14 +133,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("model", help=f"{model}; or a folder of another model's images")
     add("--data", required=True, action=Once, help="held-out captioned images, in any layout that `tiger shard` takes")
     add("--split", help=f"{SPLIT} (default: the validation or test one)")
-    add("--samples", type=_at_least(2), help="images to draw (default: one a caption, 30,000 at most)")
+    add("--samples", type=_at_least(2), help="images to generate (default: one a caption, 30,000 at most)")
     add("--metrics", help=f"any of {','.join(METRICS)} (default: the config's)")
     add("--protocol", help="clean, or galip to compare with the papers' tables (default: the config's)")
     add("--prompts", metavar="FILE", help="one a line, in place of the captions of --data")
     add("--config", help="for a folder of images: the recipe or file whose size and networks count (default: cc12m)")
     add("--watch", action="store_true", help="score every checkpoint of a run as it appears, into the run and MLflow")
 
-    add = command("generate", commands.generate, "draw images")
+    add = command("generate", commands.generate, "generate images")
     add("model", help=model)
     add("prompts", nargs="*", metavar="prompt")
     add("--prompts", dest="prompt_file", metavar="FILE", help="more of them, one a line")
@@ -182,6 +182,6 @@ def make_parser() -> argparse.ArgumentParser:
     add("--only", help="any of training,drawing,scoring,sharding,loading (default: all)")
     add("--plain", action="store_true", help="also time the plain fp32 formula, for the step and for an image")
     add("--profile", action="store_true", help="also list the step's largest costs, by kernel")
-    add("--compile", action="store_true", help="draw with the compiled generator")
-    add("--table", action="store_true", help="on a GPU: check the kernels, and time whole jobs, in 8 minutes at most")
+    add("--compile", action="store_true", help="generate with the compiled generator")
+    add("--table", action="store_true", help="on a GPU: time whole jobs at four batch sizes, in 9 minutes at most")
     return parser

@@ -1,4 +1,4 @@
-"""`tiger generate`: images, a grid or an animation, as files that say how they were drawn."""
+"""`tiger generate`: images, a grid or an animation, as files that say how they were generated."""
 
 import json
 import re

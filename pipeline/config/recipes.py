@@ -18,8 +18,9 @@ from ruamel.yaml import YAML
 from .. import plugins, storage
 from ..errors import TigerError
 from .documents import parse_yaml
-from .schema import Config, Loss, Pixels, Text, flatten
+from .schema import Config, flatten
 from .secrets import redacted
+from .sections import Loss, Pixels, Text
 
 RECIPES, TABLES = (
     {path.stem: str(path) for path in sorted(Path(__file__).parents[2].glob(f"{folder}/*.yaml"))}

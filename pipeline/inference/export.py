@@ -1,4 +1,4 @@
-"""An export: a checkpoint's averaged generator, with what it takes to draw and a model card."""
+"""An export: a checkpoint's averaged generator, with what it takes to generate and a model card."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""Draws images from a trained model."""
+"""Generates images from a trained model."""
 
 import copy
 import logging

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...models.recurrent import RecurrentText
 from .. import storage
-from ..config.schema import Text
+from ..config.sections import Text
 from ..data.sources.cub import read_plain_pickle
 from ..errors import TigerError
 

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 from ...models.recurrent import RecurrentText
 from ...models.towers import ClipTower, LastMapTower, TextTower, TimmTower, Towers, VisionTower
-from ..config.schema import Config, Network
+from ..config.schema import Config
+from ..config.sections import Network
 from ..data.tokens import tokenize
 from ..errors import TigerError
 from ..plugins import is_plugin, load_object

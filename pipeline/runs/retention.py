@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from .. import storage
-from ..config.schema import Checkpoints
+from ..config.sections import Checkpoints
 from .checkpoint import MARKER, remove_checkpoint
 from .run import Run
 from .scores import Series, all_series

@@ -26,7 +26,7 @@ NEEDS = (
     "mlflow",
     "braceexpand",
 )
-warnings.filterwarnings("ignore", message=".*An input example was not provided")  # one would draw, in the job
+warnings.filterwarnings("ignore", message=".*An input example was not provided")  # one would run the model, in the job
 
 
 def model_name(run: Run, copy: bool = False) -> str:

@@ -2,7 +2,7 @@
 
 import math
 
-from ..config.schema import Train
+from ..config.sections import Train
 
 
 def rate_factor(train: Train, step: int) -> float:

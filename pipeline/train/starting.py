@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from ..config.changes import at
 from ..config.recipes import with_flags, with_values
-from ..config.schema import Config, Model
+from ..config.schema import Config
+from ..config.sections import Model
 from ..errors import TigerError
 from ..runs.checkpoint import Checkpoint
 from ..runs.run import find_checkpoint
@@ -64,10 +65,10 @@ def first_state(start: Checkpoint, config: Config, sentence_dim: int) -> "dict[s
     if config.model.size > start.config.model.size:
         ema = _fresh_generator(config, sentence_dim) | ema
     state = {"generator": ema, "ema": ema}
-    judges = [
+    sides = [
         (one.used_towers, one.pixels and (one.pixels, one.model.size), one.heads) for one in (start.config, config)
     ]
-    if "heads" in start.record["sha256"] and judges[0] == judges[1]:
+    if "heads" in start.record["sha256"] and sides[0] == sides[1]:
         state["heads"] = start.tensors("heads")
     return state
 

@@ -11,7 +11,8 @@ from torchvision.transforms.functional import normalize
 
 from tests.checks import assert_near
 from tiger_gan.models.towers import crop
-from tiger_gan.pipeline.config.schema import Config, Network
+from tiger_gan.pipeline.config.schema import Config
+from tiger_gan.pipeline.config.sections import Network
 from tiger_gan.pipeline.data.tokens import tokenize
 from tiger_gan.pipeline.networks.build import build_discriminator, build_generator
 from tiger_gan.pipeline.networks.pretrained import load_frozen, load_network, vision_tower

@@ -96,7 +96,7 @@ def test_each_image_comes_with_one_of_its_own_captions_cropped_and_flipped_at_ra
 
 
 def test_larger_shards_are_shrunk_to_the_model(images, shards, tmp_path):
-    large = shard(images, tmp_path / "large", "--size", 192)
+    large = shard(images, tmp_path / "large", "--size", 192, "--min_size", 64)
     (found,), (expected,) = steps(large, 0, 1), steps(shards, 0, 1)
     assert (found.images.float() - expected.images).abs().mean() < 4
 
@@ -132,7 +132,7 @@ def _load_beside_a_wide_team(root):
 
 
 def test_the_loader_opens_no_openmp_team_and_leaves_the_trainers_alone(images, tmp_path):
-    root = shard(images, tmp_path / "large", "--size", 288)
+    root = shard(images, tmp_path / "large", "--size", 288, "--min_size", 64)
     assert exit_codes([fork(_load_beside_a_wide_team, str(root))]) == [0]
 
 

@@ -12,7 +12,7 @@ from tests.making import DFGAN, SHORT, put, randomised, refusal, tiger
 from tiger_gan import Tiger
 from tiger_gan.pipeline.bench import plain
 from tiger_gan.pipeline.config.recipes import load_config
-from tiger_gan.pipeline.config.schema import Text
+from tiger_gan.pipeline.config.sections import Text
 from tiger_gan.pipeline.networks.attngan import load_recurrent
 from tiger_gan.pipeline.networks.build import build_generator
 

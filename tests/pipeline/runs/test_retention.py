@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.making import SHORT, contents, put, refusal, tiger
-from tiger_gan.pipeline.config.schema import Checkpoints
+from tiger_gan.pipeline.config.sections import Checkpoints
 from tiger_gan.pipeline.runs.retention import prune
 from tiger_gan.pipeline.runs.rewinding import set_aside_damaged
 from tiger_gan.pipeline.runs.run import Run
