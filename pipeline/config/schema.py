@@ -124,6 +124,12 @@ class Config(Section):
         if "r_precision" in self.eval.metrics and self.eval.retrieval.name.replace("-quickgelu", "") in trained:
             raise TigerError("r_precision needs a CLIP that training did not use. Name another as eval.retrieval.name.")
 
+    def public(self) -> Self:
+        """Returns the config without the paths, servers and captions of where it was trained."""
+        private = {"inception", "statistics", "prompts", "cache", "workers", "gpus"}
+        tree = self.model_dump(exclude={"parallel": True, "tracking": True, "eval": private, "train": {"start_from"}})
+        return self.model_validate({**tree, "text": self.text and {"weights": None, "vocabulary": None}})
+
     def flat(self) -> dict[str, Any]:
         """Every value by its dotted key."""
         return flatten(self.model_dump(mode="json"))

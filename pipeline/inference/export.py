@@ -54,7 +54,7 @@ def write_export(out: str, config: Config, parts: dict[str, bytes], facts: dict[
     if storage.is_file(out := storage.resolve(out)) or storage.names(out):
         raise TigerError(f"{out} already holds something. Name a new or empty folder.")
     with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # so that a failure leaves nothing in `out`
-        save_parts(folder, parts.items(), {**facts, "config": _public(config).model_dump(mode="json")}, EXPORT_MARKER)
+        save_parts(folder, parts.items(), {**facts, "config": config.public().model_dump(mode="json")}, EXPORT_MARKER)
         usage = ""
         if onnx:
             from .to_onnx import write_onnx
@@ -63,13 +63,6 @@ def write_export(out: str, config: Config, parts: dict[str, bytes], facts: dict[
         Path(folder, "README.md").write_text(_card(config, facts, usage), "utf-8")
         for name in sorted(storage.names(folder), key=EXPORT_MARKER.__eq__):
             storage.write(f"{out}/{name}", storage.read(f"{folder}/{name}"))
-
-
-def _public(config: Config) -> Config:
-    """Returns the config without the paths, servers and captions of where it was trained."""
-    private = {"inception", "statistics", "prompts", "cache", "workers", "gpus"}
-    tree = config.model_dump(exclude={"parallel": True, "tracking": True, "eval": private, "train": {"start_from"}})
-    return Config.model_validate({**tree, "text": config.text and {"weights": None, "vocabulary": None}})
 
 
 def _scores_of(checkpoint: Checkpoint) -> list[dict[str, Any]]:

@@ -62,13 +62,15 @@ class Checkpoint:
             raise TigerError(f"{path}/{marker} lacks `{min(missing)}`. Restore it, or use another checkpoint.")
         self.step: int = self.record["step"]
         try:
-            self.config = Config.model_validate(self.record["config"])
+            config = Config.model_validate(self.record["config"])
         except ValidationError as error:
             fault = error.errors()[0]
             raise TigerError(
                 f"This release cannot use the setting {'.'.join(map(str, fault['loc']))} in {path}/{marker}: "
                 f"{fault['msg']}. Upgrade tiger-gan if a later release wrote it, or else restore the file."
             ) from None
+        # An export may be a stranger's, who must not choose a TorchScript file to run or a folder to write in.
+        self.config = config.public() if marker == EXPORT_MARKER else config
 
     def tensors(self, part: str) -> "Tensors":
         from safetensors.torch import load

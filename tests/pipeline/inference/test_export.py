@@ -10,10 +10,12 @@ from PIL import Image
 
 from tests.making import ROOT, contents, evaluate, put, refusal, run_process, tiger
 from tiger_gan import Tiger
+from tiger_gan.pipeline.train.starting import tuning_config
 
 DRAW = """
 import sys
 from tiger_gan import Tiger
+from tiger_gan.pipeline.train.starting import tuning_config
 Tiger.load("someone/birds").generate("a red bird", seed=4)[0].save("bird.png")
 print(*{"ray", "deepspeed", "mlflow"} & set(sys.modules))
 """
@@ -72,3 +74,13 @@ def test_a_released_run_exports(tmp_path):
         Image.open(ROOT / "tests/released/1/a-red-bird_seed1.png"),
     )
     assert abs(np.asarray(found).astype(int) - expected).max() <= 1
+
+
+def test_an_export_names_no_file_to_run_and_no_folder_to_write_in(images, tmp_path):
+    export = shutil.copytree(ROOT / "tests/released/1/export", tmp_path / "export")
+    record = json.loads((export / "config.json").read_text())
+    record["config"]["eval"] |= {"cache": str(tmp_path / "theirs"), "inception": str(export / "ema.safetensors")}
+    put(export, {"config.json": json.dumps(record)})
+    assert evaluate(export, "--data", images)["scores"]
+    assert not (tmp_path / "theirs").exists()
+    assert tuning_config(str(export), []).eval.inception is None

@@ -51,7 +51,14 @@ def test_a_large_job_or_sweep_refuses_a_ray_without_gpus_before_sharding(images,
 
 def test_a_ray_worker_whose_torch_has_no_gpu_refuses(tmp_path):
     with pytest.raises(TigerError, match="sized for GPUs"):
-        training._ray_worker(set(), load_config("cc12m"), None, Run(str(tmp_path)), (), Ranks(torch.device("cpu")))
+        training._ray_worker(
+            set(),
+            load_config("cc12m"),
+            None,
+            Run(str(put(tmp_path, {"run.json": "{}"}))),
+            (),
+            Ranks(torch.device("cpu")),
+        )
 
 
 @pytest.mark.parametrize(
