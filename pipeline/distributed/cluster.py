@@ -9,8 +9,11 @@ import shutil
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from itertools import islice, starmap
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +21,7 @@ from .. import storage
 from ..errors import TigerError
 
 T = TypeVar("T")
+_starters: list[ThreadPool] = []
 MAX_THREADS = 8  # beyond which the interpreter's lock is the limit
 FAIR_SHARE = {  # of a machine that has other work
     "RAY_worker_niceness": "0",  # at Ray's 15, any ordinary process takes 97% of a core that it shares with a worker
@@ -50,10 +54,21 @@ def connect() -> Any:
     options["_system_config"] = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
     try:
         variables = {**_worker_environment(), "HOME": real_home}
-        ray.init("local", include_dashboard=False, runtime_env={"env_vars": variables}, **options)
+        _on_a_lasting_thread(
+            partial(ray.init, "local", include_dashboard=False, runtime_env={"env_vars": variables}, **options)
+        )
     finally:
         os.environ["HOME"] = real_home
     return ray
+
+
+def _on_a_lasting_thread(start: Callable[[], object]) -> None:
+    """Linux kills Ray's processes when the thread that started them ends, and Ray then ends this process."""
+    if threading.current_thread() is threading.main_thread():
+        start()
+    else:
+        _starters.append(ThreadPool(1))
+        _starters[-1].apply(start)
 
 
 def _worker_environment() -> dict[str, str]:

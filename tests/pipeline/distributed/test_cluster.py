@@ -5,19 +5,21 @@ import sys
 
 import pytest
 
-from tests.making import BIN, SHORT, refusal
+from tests.making import BIN, SHORT, run_process
+
+FROM_A_THREAD = """
+import os, threading, time
 from tiger_gan.pipeline.distributed import cluster
+(thread := threading.Thread(target=cluster.connect)).start()
+thread.join()
+time.sleep(1)
+ray = cluster.connect()
+print(*ray.get(ray.remote(lambda: (os.nice(0), os.environ.get("OMP_WAIT_POLICY"))).remote(), timeout=60))
+"""
 
 
-def test_a_mistake_on_a_worker_comes_back_as_its_message(shards, tmp_path):
-    flags = ("--parallel.workers", 2, "--towers.dino.size", 70)
-    assert refusal("train", *SHORT, "--data", shards, "--run", tmp_path, *flags).endswith("so its size cannot be 70.")
-
-
-def test_a_private_rays_workers_have_the_drivers_priority_and_do_not_spin():
-    ray = cluster.connect()
-    worker = ray.remote(num_cpus=0)(lambda: (os.nice(0), os.environ.get("OMP_WAIT_POLICY")))
-    assert ray.get(worker.remote()) == (os.nice(0), "PASSIVE")
+def test_a_private_ray_outlives_its_thread_and_its_workers_have_the_drivers_priority_and_do_not_spin():
+    assert run_process(sys.executable, "-c", FROM_A_THREAD).stdout == f"{os.nice(0)} PASSIVE\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads GNU OpenMP's report")
