@@ -114,6 +114,9 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
 
 def build(base: Config, changes: list[Layer]) -> Config:
     """The `base` with the layers on top, or an error that names the setting and where it came from."""
+    if flatten(merged(changes)).get("parallel.backend", "deepspeed") != "deepspeed":  # its settings go with it
+        unset = base.parallel.model_copy(update={"zero_stage": None, "deepspeed_config": None})
+        base = base.model_copy(update={"parallel": unset})
     layers = [("the defaults", base.model_dump()), *changes]
     try:
         return Config.model_validate(merged(layers))
