@@ -3,15 +3,15 @@
 import logging
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import distribution
 from itertools import groupby
-from pathlib import Path
 
-import matplotlib
 from fontTools.ttLib import TTFont, TTLibError
 from PIL import ImageDraw, ImageFont
 
 log = logging.getLogger(__name__)
-MAIN = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+# Found without importing matplotlib, which would write into the home folder.
+MAIN = str(distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"))
 
 
 def legible(text: str) -> str:

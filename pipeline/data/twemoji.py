@@ -23,7 +23,7 @@ def is_ours(root: str) -> bool:
 def write_folder(root: str) -> None:
     """A Hugging Face image folder with `train` and `test`. Each caption starts with the image's main colour."""
     storage.write(f"{root}/CREDIT", f"{CREDIT}\n".encode())
-    tables: dict[str, list[str]] = {"train": [], "test": []}
+    tables: dict[str, list[tuple[str, str, bytes]]] = {"train": [], "test": []}
     for symbol, facts in emoji.EMOJI_DATA.items():
         name = facts["en"].strip(":").replace("_", " ")
         points = [f"{ord(c):x}" for c in symbol if c != "\ufe0f" or "\u200d" in symbol]
@@ -32,11 +32,14 @@ def write_folder(root: str) -> None:
             continue
         split = "train" if zlib.crc32(name.encode()) % HELD_OUT else "test"
         data = file.read_bytes()
-        with storage.filesystem(root).open(f"{root}/{split}/{file.name}", "wb") as copy:
-            copy.write(data)
-        caption = f"{main_colour(Image.open(io.BytesIO(data)))} {name}"
-        tables[split].append(json.dumps({"file_name": file.name, "text": caption}) + "\n")
-    for split, lines in tables.items():
+        tables[split].append((file.name, f"{main_colour(Image.open(io.BytesIO(data)))} {name}", data))
+    trained = {data for *_, data in tables["train"]}  # some flags share an image
+    tables["test"] = [row for row in tables["test"] if row[2] not in trained]
+    for split, rows in tables.items():
+        for name, _, data in rows:
+            with storage.filesystem(root).open(f"{root}/{split}/{name}", "wb") as copy:
+                copy.write(data)
+        lines = (json.dumps({"file_name": name, "text": caption}) + "\n" for name, caption, _ in rows)
         storage.write(f"{root}/{split}/metadata.jsonl", "".join(lines).encode())
 
 

@@ -102,7 +102,7 @@ def test_hybrid_sharding_over_two_nodes_equals_one_process(tmp_path):
     assert_same(found, alone(torch.float64), 1e-9)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])  # `ddp` has no hooks in a pass
 def test_compiled_networks_work_under_the_backend(backend, tmp_path):
     found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], "--train.compile=true"), torch.float32, 2)[0]
     assert_same(found, alone(torch.float32, steps=2), 1e-3)

@@ -20,7 +20,7 @@ from tiger_gan.pipeline.evaluate import pool
 from tiger_gan.pipeline.config.recipes import load_config
 
 class Worker:
-    def __init__(self, config, metrics, number, expected):
+    def __init__(self, config, metrics, number, expected, modules):
         self.facts = ray.get_runtime_context().get_node_id(), metrics["mine:sharpness"].network.__name__, expected
 
     def identities(self):
@@ -35,9 +35,10 @@ try:
     cluster.add_node(include_dashboard=False, **options)
     first = cluster.add_node(num_gpus=1, **options)
     ray.init(cluster.address)
-    pool.load_metrics(["mine:sharpness"])
+    config = load_config("tiny", ["--eval.metrics=mine:sharpness"])
+    pool.load_metrics(config.eval.metrics)
     os.remove("mine.py")
-    with pool.working(load_config("tiny", ["--eval.metrics=mine:sharpness"]), on_ray=True) as workers:
+    with pool.working(config, on_ray=True) as workers:
         known = workers.identities()
         assert workers.shares_gpu
         assert list(workers.each("where", [()])) == [(first.node_id, "edge_strength", None)]

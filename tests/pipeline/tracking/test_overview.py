@@ -44,8 +44,8 @@ def test_a_server_shows_a_live_run_on_s3_its_stop_its_kill_and_its_copy_apart(tr
             return client.get_run(tracked.info.run_id)
 
         job = fork_tiger("train", "--run", run)
-        wait_until(lambda: len(history(client, tracked, "loss/d")) > 6, every=0.5)
-        assert (now().info.status, job.is_alive()) == ("RUNNING", True)
+        wait_until(lambda: len(history(client, tracked, "loss/d")) > 6 and now().info.status == "RUNNING", every=0.5)
+        assert job.is_alive()
         job.terminate()
         assert exit_codes([job]) == [75]
         text, step = now().data.tags[DESCRIPTION], Run(run).latest_step()
