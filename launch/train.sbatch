@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on every GPU of the allocation. Near the time limit it checkpoints and requeues itself.
-# From the project's folder:  sbatch --nodes 8 --gpus-per-node 8 launch/train.sbatch [the flags of tiger train]
+# From the project's folder:  sbatch --nodes 2 --gpus-per-node 8 launch/train.sbatch [the flags of tiger train]
 #SBATCH --job-name=tiger
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
