@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 GPU_BATCH = 64
 # On the fast path, batches and captions are padded to these, so that there are few shapes to compile and capture.
 BATCH_SIZES, TOKENS = (1, 8, GPU_BATCH), 32
-IMAGE_ERROR = 0.05  # by which two ways of generating in bf16 may differ
+IMAGE_ERROR = 0.1  # bf16 alone puts each of the two ways about 0.03 from fp32
 
 
 class Sampler(nn.Module):

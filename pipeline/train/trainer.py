@@ -85,7 +85,7 @@ class Trainer:
         self._encode: Any = Replayed(self._encode_parts, device) if path.graphs else self._encode_parts
         # FSDP's and DeepSpeed's hooks run on the host in the middle of a pass, where a graph cannot be cut.
         whole_step = path.graphs and config.parallel.backend == "ddp"
-        self._update: Any = Replayed(self._update_all, device) if whole_step else self._update_all
+        self._update: Any = Replayed(self._update_all, device) if whole_step else self._update_on_copies
         self.next_batch = SideStream(device)
 
     def build(self, frozen: FrozenEncoders) -> dict[str, Trained]:
@@ -148,6 +148,10 @@ class Trainer:
     def _encode_parts(self, batch: Batch) -> list[Any]:
         parts = zip(*(tensor.chunk(self.grad_accum_steps) for tensor in batch.to(self.ranks.device)), strict=True)
         return [self.encode(Batch(*part)) for part in parts]
+
+    def _update_on_copies(self, micro_batches: list[Any], *others: Any) -> Tensors:
+        """An encoder that is replayed writes the next batch over this one while the update is still reading it."""
+        return self._update_all(tree_map(torch.clone, micro_batches) if self.path.graphs else micro_batches, *others)
 
     def _update_all(self, micro_batches: list[Any], skipped: frozenset[str], ema_rate: Tensor) -> Tensors:
         before = [(buffer, buffer.clone()) for buffers in self.buffers.values() for buffer in buffers.values()]

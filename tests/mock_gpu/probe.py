@@ -85,7 +85,9 @@ def take_steps(config, ranks):
         network.register_forward_pre_hook(
             lambda module, _: unaligned.update(name for name, p in module.named_parameters() if p.data_ptr() % 16)
         )
-    seconds = []
+    seconds, encoded, read = [], [], []
+    gan.encode = lambda batch, real=gan.encode: encoded.append(real(batch)) or encoded[-1]
+    gan.update = lambda parts, skipped, real=gan.update: read.append(parts[0]) or real(parts, skipped)
     for step in range(1, 7):
         batch = made_up_batch(config, config.train.batch_size // ranks.size, frozen.text)
         batch = Batch(*(t.pin_memory() for t in batch._replace(tokens=padded(batch.tokens, 40 + step))))
@@ -94,6 +96,7 @@ def take_steps(config, ranks):
             gan.step(batch, step)
         seconds.append(time.process_time() - began)
     report = {name: count(name) - earlier for name, earlier in zip(COUNTS, before, strict=True)}
+    report["reads_the_encoders_own_output"] = read[-1].sentence.data_ptr() == encoded[-1].sentence.data_ptr()
     gan.state()
     gan.close()
     return {**report, "host_milliseconds": 1000 * min(seconds), "unaligned": sorted(unaligned)}

@@ -22,6 +22,7 @@ def test_every_backend_steps_on_a_mock_gpu_with_few_launches_and_no_waiting():
     assert (report["ddp"]["collectives"], report["captured_collectives"]) == (2, 0)
     assert {name: report[name]["syncs"] for name in BACKENDS} == {**dict.fromkeys(BACKENDS, 0), "zero3": 3}
     assert max(report[name]["collectives"] for name in BACKENDS) < 10
+    assert not any(report[name]["reads_the_encoders_own_output"] for name in BACKENDS)  # the next batch overwrites it
     assert [name for backend in BACKENDS for name in report[backend]["unaligned"]] == []
     assert len(report["timeouts"]) > 1 and min(report["timeouts"]) >= TIMEOUT
     assert report["cudnn_attention_lengths"] == [17]  # the vision towers' one length, and no caption's
