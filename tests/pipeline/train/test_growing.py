@@ -12,7 +12,21 @@ def image_of(model):
 
 def test_a_grown_model_starts_from_the_smaller_ones_images_and_trains_its_new_blocks(trained, shards, tmp_path):
     photos, run = image_folder(tmp_path / "photos", 8), tmp_path / "run"
-    tiger("finetune", trained, photos, "--run", run, "--model.size", 256, "--train.steps", 1, "--train.batch_size", 8)
+    tiger(
+        "finetune",
+        trained,
+        photos,
+        "--min_size",
+        64,
+        "--run",
+        run,
+        "--model.size",
+        256,
+        "--train.steps",
+        1,
+        "--train.batch_size",
+        8,
+    )
     first, old = find_checkpoint(run / "checkpoints/00000000"), find_checkpoint(trained)
     small, large = np.asarray(image_of(trained), float), np.asarray(image_of(first.path).reduce(4), float)
     assert large.shape == small.shape
