@@ -10,7 +10,7 @@ from ..config.recipes import RECIPES, TABLES
 from ..data.options import Options
 from ..errors import TigerError
 from . import commands
-from .source_flags import Once, add_data_flags, add_hold_out, add_source_flags
+from .source_flags import Once, add_data_flags, add_hold_out, add_source_flags, number_within
 
 SETTINGS = "Any setting can follow as --section.key VALUE, such as --train.steps 100 or --seed 1."
 SPLIT = "where the source has several: one of them, or `all`"
@@ -26,15 +26,6 @@ def _at_least(least: int) -> Callable[[str], int]:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text} should be a whole number, {least} or more")
         return int(text)
-
-    return number
-
-
-def _within(least: float, most: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= float(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text} should be from {least:g} to {most:g}")
-        return float(text)
 
     return number
 
@@ -150,7 +141,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add(
         "--truncation",
-        type=_within(0.01, 2),
+        type=number_within(float, 0.01, 2),
         help="lower gives less variety and more typical images (default: the model's)",
     )
     add("--grid", action="store_true", help="one captioned sheet, in place of a file each")

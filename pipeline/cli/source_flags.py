@@ -24,7 +24,7 @@ class Once(argparse.Action):
         setattr(args, self.dest, value)
 
 
-def _number(kind: type, least: float, most: float) -> Callable[[str], Any]:
+def number_within(kind: type, least: float, most: float) -> Callable[[str], Any]:
     def number(text: str) -> Any:
         if not least <= kind(text) <= most:
             raise argparse.ArgumentTypeError(f"{text} should be from {least:g} to {most:g}")
@@ -47,21 +47,21 @@ def add_source_flags(add: Add) -> None:
     add("--whole_captions", action="store_true", help="a caption file is one caption, not one for each line")
     add(
         "--min_size",
-        type=_number(int, 1, 100_000),
+        type=number_within(int, 1, 100_000),
         help="reject an image whose shorter side is below this (default: half the stored size, and at least 64)",
     )
     add("--allow_private", action="store_true", help="also fetch URLs whose addresses are not public")
     for name, kind, meaning in (
-        ("per_host", _number(int, 1, 100_000), "connections to one host"),
-        ("deadline", _number(float, 0.1, 3600), "seconds for one URL"),
-        ("min_yield", _number(float, 0, 1), "stop if a smaller share of the rows gives a sample"),
+        ("per_host", number_within(int, 1, 100_000), "connections to one host"),
+        ("deadline", number_within(float, 0.1, 3600), "seconds for one URL"),
+        ("min_yield", number_within(float, 0, 1), "stop if a smaller share of the rows gives a sample"),
     ):
         add(f"--{name}", type=kind, default=getattr(Fetching, name), help=f"{meaning} (default: %(default)s)")
 
 
 def add_hold_out(add: Add) -> None:
     meaning = "in place of --eval_source: score on this share of the source, such as 0.05, and train on the rest"
-    add("--hold_out", metavar="SHARE", type=_number(float, 0.0001, 0.9), help=meaning)
+    add("--hold_out", metavar="SHARE", type=number_within(float, 0.0001, 0.9), help=meaning)
 
 
 def add_data_flags(add: Add, meaning: str, required: bool = False) -> None:

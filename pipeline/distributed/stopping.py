@@ -15,6 +15,10 @@ def stop_is_wanted() -> bool:
 
 @contextmanager
 def stopping_on_term() -> Iterator[None]:
+    """Only the main thread can handle signals. A job on another is stopped through `TIGER_STOP_FILE`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     before = signal.signal(signal.SIGTERM, lambda *_: _signalled.set())
     try:
         yield

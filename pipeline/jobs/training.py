@@ -1,9 +1,8 @@
 """The two training jobs. Each checks all that it can before it writes or starts anything."""
 
 import logging
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -149,7 +148,7 @@ def _train_here(config: Config, shards: Shards, run: Run, prompts: Sequence[str]
 
     ranks = join_world(config)
     log.info("Running on %s, in a world of %d.", ranks.device, ranks.size)
-    with _stopping_on_term():
+    with stopping_on_term():
         loop.train(config, shards, run, prompts, ranks)
     ranks.leave()
 
@@ -160,7 +159,7 @@ def _train_as_other_rank(config: Config, shards: Shards, run: Run) -> None:
     ranks = join_world(config)  # which rank 0 joins once it has claimed the folder, so that this one may write there
     cluster.check_shared(run.marker)
     try:
-        with logged(run.root, ranks.rank), _stopping_on_term():
+        with logged(run.root, ranks.rank), stopping_on_term():
             loop.train(config, shards, run, (), ranks)
     except Exception as error:  # rank 0 would see only a broken connection, or be killed by the launcher
         run.end("FAILED", f"Rank {ranks.rank}: {reason(error)}")
@@ -168,15 +167,10 @@ def _train_as_other_rank(config: Config, shards: Shards, run: Run) -> None:
     ranks.leave()
 
 
-def _stopping_on_term() -> AbstractContextManager[None]:
-    """Only the main thread can handle signals. A job on another is stopped through `TIGER_STOP_FILE`."""
-    return stopping_on_term() if threading.current_thread() is threading.main_thread() else nullcontext()
-
-
 def _train_on_ray(config: Config, shards: Shards, run: Run, prompts: Sequence[str]) -> None:
     from .on_ray import train_on_ray
 
-    with _stopping_on_term():
+    with stopping_on_term():
         train_on_ray(partial(_ray_worker, plugins.allowed(), config, shards, run, prompts), config, run)
 
 
