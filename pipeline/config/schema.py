@@ -10,7 +10,8 @@ from pydantic import (
 )
 
 from ..errors import TigerError
-from .sections import Checkpoints, Eval, Heads, Loss, Model, Parallel, Pixels, Section, Text, Tower, Tracking, Train
+from .evaluation import Eval
+from .sections import Checkpoints, Heads, Loss, Model, Parallel, Pixels, Section, Text, Tower, Tracking, Train
 
 # Keys that leave the mathematics as it is, so that a run can be resumed with other values.
 MAY_CHANGE = (

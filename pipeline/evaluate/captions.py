@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ..config.sections import Eval
+from ..config.evaluation import Eval
 from ..errors import TigerError
 from ..rng import Purpose, make_rng
 from .metrics import CANDIDATES

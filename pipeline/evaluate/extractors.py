@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config.sections import Eval
+from ..config.evaluation import Eval
 from ..errors import TigerError
 from ..networks.pretrained import identity, load_network, text_tower, vision_tower
 from .precision import computing_in, precision_on

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..config.sections import Eval
+from ..config.evaluation import Eval
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 

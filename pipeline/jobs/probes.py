@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 from .. import storage
+from ..config.evaluation import Eval
 from ..config.schema import Config
-from ..config.sections import Eval
 from ..data.images import for_shard
 from ..data.loader import batches
 from ..data.options import Options

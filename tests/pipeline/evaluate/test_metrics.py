@@ -6,7 +6,7 @@ from cleanfid.resize import make_resizer
 from prdc import compute_prdc
 
 from tiger_gan import TigerError
-from tiger_gan.pipeline.config.sections import Eval
+from tiger_gan.pipeline.config.evaluation import Eval
 from tiger_gan.pipeline.evaluate import metrics
 from tiger_gan.pipeline.evaluate.captions import Captions
 from tiger_gan.pipeline.evaluate.extractors import resize

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.making import evaluate, refusal
-from tiger_gan.pipeline.config.sections import Eval
+from tiger_gan.pipeline.config.evaluation import Eval
 from tiger_gan.pipeline.evaluate import extractors, formulas
 from tiger_gan.pipeline.evaluate.extractors import FeatureExtractor
 from tiger_gan.pipeline.evaluate.precision import precision_on
