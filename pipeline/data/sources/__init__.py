@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...errors import TigerError
-from . import coco, cub, folders, lists, tars
+from . import coco, cub, flowers, folders, lists, tars
 from .locate import locate
 from .rows import Listing, Source
 from .splits import Splitter
@@ -11,7 +11,7 @@ from .wanted import Wanted
 
 LAYOUTS = (
     "a folder, zip or tars of images with their captions, a table of URLs or of paths, Parquet or Arrow files, "
-    "COCO (annotations/captions_*.json) or CUB (with its filenames.pickle)"
+    "COCO (annotations/captions_*.json), CUB (with its filenames.pickle) or Oxford's flowers"
 )
 
 
@@ -26,9 +26,9 @@ def open_source(
 
 
 def read_listing(listing: Listing, wanted: Wanted) -> Source:
-    for layout in (coco, cub, folders, tars, lists):
+    for layout in (coco, cub, flowers, folders, tars, lists):
         if source := layout.find(listing, wanted):
-            if wanted.caption_column and layout in (coco, cub):
+            if wanted.caption_column and layout in (coco, cub, flowers):
                 raise TigerError(
                     f"{listing.root} is {source.layout}, which has no columns. Leave --caption_column out."
                 )
