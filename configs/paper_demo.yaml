@@ -1,4 +1,4 @@
-# The real towers on two CPU cores, in minutes. It learns colours; shapes stay blobs.
+# The paper's architecture and losses on two CPU cores: the baseline of docs/learning.md. Its shapes stay blobs.
 model:
   size: 64
   width: 16

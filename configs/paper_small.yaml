@@ -1,4 +1,4 @@
-# One GPU, minutes, and a few thousand images of your own.
+# The paper's architecture and losses on one GPU, in minutes.
 model:
   width: 32
 towers:

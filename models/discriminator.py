@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from .generator import SLOPE
 from .objective import Scores, Term, discriminator_terms, weighted_sum
+from .statistics import Statistics
+from .token_heads import TokenHead
 from .towers import Features
 
 
@@ -134,11 +136,16 @@ class Discriminator(nn.Module):
     """
 
     def __init__(
-        self, heads: Mapping[str, SubDiscriminator], bf16: bool = False, terms: Mapping[str, Term] | None = None
+        self,
+        heads: Mapping[str, SubDiscriminator | TokenHead],
+        bf16: bool = False,
+        terms: Mapping[str, Term] | None = None,
+        statistics: Statistics | None = None,
     ) -> None:
+        """Token heads take their features and captions as the `statistics` give them."""
         super().__init__()
-        self.heads = nn.ModuleDict(heads)
-        self.bf16, self.terms = bf16, terms or discriminator_terms()
+        self.heads, self.statistics = nn.ModuleDict(heads), statistics
+        self.bf16, self.terms = bf16, terms or discriminator_terms(statistics is not None)
 
     def forward(
         self, real: Features, fake: Features, sentence: Tensor, wrong: Tensor, skipped: tuple[str, ...] = ()
@@ -151,7 +158,7 @@ class Discriminator(nn.Module):
         terms = {name: term for name, term in self.terms.items() if name not in skipped}
         with torch.autocast(sentence.device.type, torch.bfloat16, enabled=self.bf16):
             for name, head in self.heads.items():
-                assert isinstance(head, SubDiscriminator)
+                assert isinstance(head, SubDiscriminator | TokenHead)
                 own, values = weighted_sum(terms, scores := head.pairs(real[name], fake[name], sentence, wrong))
                 values = {"real": scores.real, "fake": scores.fake, "mismatched": scores.mismatched, **values}
                 loss = loss + head.weight * own

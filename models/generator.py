@@ -42,7 +42,19 @@ class Affine(nn.Module):
         self.shift = _mlp(condition_dim, width, start=0.0)
 
 
-class DeepFusion(nn.Module):
+class Arranging(nn.Module):
+    """A module that rearranges its weights for each pass, or once for inference."""
+
+    fixed: list[Tensor] | None = None
+
+    def arranged(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def weights(self) -> list[Tensor]:
+        return self.fixed if self.fixed and not torch.compiler.is_exporting() else self.arranged()
+
+
+class DeepFusion(Arranging):
     """Twice affine and leaky ReLU, then a 3x3 convolution, with nearest 2x upsampling before it if `upsample`."""
 
     triton = False
@@ -51,7 +63,6 @@ class DeepFusion(nn.Module):
         super().__init__()
         self.affines = nn.ModuleList(Affine(condition_dim, width_in) for _ in range(2))
         self.conv, self.upsample = nn.Conv2d(width_in, width_out, 3, padding=1), upsample
-        self.fixed: list[Tensor] | None = None
 
     def arranged(self) -> list[Tensor]:
         """The weights as `forward` uses them: the kernel, and each layer of the four MLPs stacked."""
@@ -67,8 +78,7 @@ class DeepFusion(nn.Module):
 
     def forward(self, x: Tensor, condition: Tensor, pending_bias: Tensor | None = None) -> Tensor:
         """Leaves its own bias for the next module to add. `x`'s `pending_bias` goes into the shift, saving a pass."""
-        weights = self.fixed if self.fixed and not torch.compiler.is_exporting() else self.arranged()
-        kernel, weight, bias, last_weight, last_bias = weights
+        kernel, weight, bias, last_weight, last_bias = self.weights()
         hidden = F.relu(F.linear(condition, weight, bias)).unflatten(1, (4, -1)).transpose(0, 1)  # (4, batch, width)
         values = torch.baddbmm(last_bias[:, None], hidden, last_weight.mT)
         if pending_bias is not None:
@@ -112,10 +122,10 @@ class HFBlock(nn.Module):
         for deep in cast(Sequence[DeepFusion], self.deep):
             branch, pending_bias = deep(branch, condition, pending_bias), deep.conv.bias
         branch = branch + pending_bias.to(branch.dtype)[:, None, None]
-        return _add_upsampled(self.fusion(branch), self.shortcut(x))
+        return add_upsampled(self.fusion(branch), self.shortcut(x))
 
 
-def _add_upsampled(large: Tensor, small: Tensor) -> Tensor:
+def add_upsampled(large: Tensor, small: Tensor) -> Tensor:
     """Adds a nearest-upsampled map by broadcasting. Compiled, `interpolate`'s gradient would use fp32 atomics."""
     squares = large.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # (batch, rows, 2, columns, 2, C)
     squares = squares + small.permute(0, 2, 3, 1)[:, :, None, :, None]
@@ -127,8 +137,50 @@ def level_widths(size: int, width: int) -> list[int]:
     return [width * min(8, 2**level) for level in range((size // 4).bit_length())]
 
 
-class Generator(nn.Module):
+class BaseGenerator(nn.Module):
     """Noise and a sentence vector to an image in about [-1, 1]: without `tanh`, clamp it for display."""
+
+    def __init__(self, noise_dim: int, first_width: int, bf16: bool) -> None:
+        super().__init__()
+        self.noise_dim, self.bf16 = noise_dim, bf16
+        self.stem = nn.Linear(noise_dim, 4 * 4 * first_width)
+
+    def first_map(self, noise: Tensor) -> Tensor:
+        return self.stem(noise).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)  # (batch, width, 4, 4), channels-last
+
+    @property
+    def device(self) -> torch.device:
+        return self.stem.weight.device
+
+    def tensors(self) -> list[Tensor]:
+        """Returns the weights, and the copies of them that `for_inference` made."""
+        arranged = (module.fixed or () for module in self.modules() if isinstance(module, Arranging))
+        return [*self.parameters(), *chain.from_iterable(arranged)]
+
+    def use_triton(self, triton: bool) -> Self:
+        for module in self.modules():
+            if isinstance(module, DeepFusion | Depthwise):
+                module.triton = triton
+        return self
+
+    def for_inference(self) -> Self:
+        """Arranges the weights once, where they are now, and not in every call. It cannot be trained afterwards."""
+        dtype = torch.bfloat16 if self.bf16 else self.stem.weight.dtype
+        with self._autocast():
+            for module in self.eval().requires_grad_(False).modules():
+                if isinstance(module, Arranging):
+                    module.fixed = [
+                        tensor.to(dtype, memory_format=torch.channels_last if tensor.ndim == 4 else None)
+                        for tensor in module.arranged()
+                    ]
+        return self
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+
+class Generator(BaseGenerator):
+    """The paper's generator."""
 
     def __init__(
         self,
@@ -143,13 +195,10 @@ class Generator(nn.Module):
         grown_from: int | None = None,
     ) -> None:
         """One that is `grown_from` a smaller size has that model's blocks, and more that at first only enlarge."""
-        super().__init__()
-        widths, self.tanh = level_widths(grown_from or size, width)[::-1], tanh
-        inherited = len(widths) - 1
+        widths = level_widths(grown_from or size, width)[::-1]
+        super().__init__(noise_dim, widths[0], bf16)
+        inherited, self.tanh = len(widths) - 1, tanh
         widths += [width] * (len(level_widths(size, width)) - len(widths))
-        self.noise_dim = noise_dim
-        self.bf16 = bf16
-        self.stem = nn.Linear(noise_dim, 4 * 4 * widths[0])
         self.blocks = nn.ModuleList(
             HFBlock(noise_dim + sentence_dim, a, b, deep_fusions, global_fusion) for a, b in pairwise(widths)
         )
@@ -158,41 +207,11 @@ class Generator(nn.Module):
                 nn.init.zeros_(parameter)
         self.to_rgb = nn.Conv2d(width, 3, 3, padding=1)
 
-    @property
-    def device(self) -> torch.device:
-        return self.stem.weight.device
-
-    def tensors(self) -> list[Tensor]:
-        """Returns the weights, and the copies of them that `for_inference` made."""
-        arranged = (module.fixed or () for module in self.modules() if isinstance(module, DeepFusion))
-        return [*self.parameters(), *chain.from_iterable(arranged)]
-
-    def use_triton(self, triton: bool) -> Self:
-        for module in self.modules():
-            if isinstance(module, DeepFusion | Depthwise):
-                module.triton = triton
-        return self
-
-    def for_inference(self) -> Self:
-        """Arranges the weights once, where they are now, and not in every call. It cannot be trained afterwards."""
-        dtype = torch.bfloat16 if self.bf16 else self.stem.weight.dtype
-        with self._autocast():
-            for module in self.eval().requires_grad_(False).modules():
-                if isinstance(module, DeepFusion):
-                    module.fixed = [
-                        tensor.to(dtype, memory_format=torch.channels_last if tensor.ndim == 4 else None)
-                        for tensor in module.arranged()
-                    ]
-        return self
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
-
     def forward(self, noise: Tensor, sentence: Tensor) -> Tensor:
         # Autocast is entered here because DeepSpeed switches off one that is entered around its engine.
         with self._autocast():
             condition = torch.cat([noise, sentence], dim=1)
-            x = self.stem(noise).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)  # (batch, width, 4, 4), channels-last
+            x = self.first_map(noise)
             for block in self.blocks:
                 x = block(x, condition)
             x = self.to_rgb(F.leaky_relu(x, SLOPE, inplace=True)).to(noise.dtype)

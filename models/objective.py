@@ -1,8 +1,9 @@
 """The GAN's objective (section 3.4 of the paper): each network minimises a weighted sum of terms."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ class Scores(NamedTuple):
     mismatched: Tensor
     gradients: Callable[[], list[Tensor]]  # of the real pairs' scores, by the tower's features and by the sentence
     unconditional: tuple[Tensor, Tensor] | None = None  # a two-way head's other scores, real and fake
+    levels: Sequence[tuple[Tensor, Tensor, Tensor]] = ()  # token heads' three kinds of scores, as (batch, positions)
 
 
 class Generated(NamedTuple):
@@ -37,6 +39,9 @@ class Generated(NamedTuple):
     features: Mapping[str, list[Tensor]]  # each tower's maps
     embedding: Any  # CLIP's, where CLIP encodes the captions
     score: Tensor  # the heads' weighted sum
+    real_features: Mapping[str, list[Tensor]] = MappingProxyType(
+        {}
+    )  # those of the real images whose captions these are
 
 
 def weighted_sum(terms: Mapping[str, Term], seen: Scores | Generated) -> tuple[Any, dict[str, Tensor]]:
@@ -60,6 +65,27 @@ def gradient_penalty(scores: Scores) -> Tensor:
     return 2 * squared_norm.pow(3)
 
 
+def ranking(scores: Scores) -> Tensor:
+    """The token heads' loss: a real image outscores the generated one at each position, and a wrong caption overall."""
+    losses = [
+        F.softplus(fake - real).mean(1) + F.softplus((wrong - real).mean(1)) for real, fake, wrong in scores.levels
+    ]
+    return torch.stack(losses).mean(0)
+
+
+def matching(generated: Generated) -> Tensor:
+    """With coupled noise: the cosine distance from the real image's features, for each tower the mean of its levels.
+
+    A squared error would draw all that the code leaves open towards the mean, and so fade the image.
+    """
+    distances = []
+    for name, maps in generated.features.items():
+        pairs = zip(maps, generated.real_features[name], strict=True)
+        flat = [[side.permute(0, 2, 3, 1).flatten(1).to(generated.noise.dtype) for side in pair] for pair in pairs]
+        distances.append(1 - torch.stack([F.cosine_similarity(*pair) for pair in flat]).mean(0))
+    return torch.stack(distances).sum(0)
+
+
 def adversarial(generated: Generated) -> Tensor:
     return -generated.score
 
@@ -81,16 +107,20 @@ def mutual_information(generated: Generated, group_size: int, temperature: float
     return matched.flatten() + math.log(group_size)
 
 
-def discriminator_terms() -> dict[str, Term]:
+def discriminator_terms(per_token: bool = False) -> dict[str, Term]:
     """Each head's loss. Equation 3 sums them with the heads' own weights."""
-    return {"hinge": Term(hinge), "penalty": Term(gradient_penalty)}
+    return {"ranking": Term(ranking)} if per_token else {"hinge": Term(hinge), "penalty": Term(gradient_penalty)}
 
 
-def generator_terms(clip_weight: float | None, infonce: Callable[[Generated], Tensor] | None) -> dict[str, Term]:
+def generator_terms(
+    clip_weight: float | None, infonce: Callable[[Generated], Tensor] | None, matching_weight: float | None = None
+) -> dict[str, Term]:
     """Equation 4, but with the cosine subtracted: added, as printed, it would push image and text apart."""
     terms = {"adversarial": Term(adversarial)}
     if clip_weight is not None:
         terms["clip_cosine"] = Term(clip_cosine, 0 if infonce else -clip_weight)
         if infonce:
             terms["infonce"] = Term(infonce, -clip_weight)
+    if matching_weight is not None:
+        terms["matching"] = Term(matching, matching_weight)
     return terms

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Features = dict[str, list[Tensor]]  # a tower's name -> one map (batch, width, grid, grid) for each tapped block
+PACKED = 8  # captions in one sequence. With more, attention costs what the padding would
 
 
 class TextTower(nn.Module):
@@ -26,6 +28,8 @@ class TextTower(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """`tokens` may be cut after the longest caption: attention is causal, so padding changes nothing."""
+        if tokens.device.type == "cpu" and not torch.compiler.is_compiling() and len(tokens) > 1:
+            return torch.cat([self._packed(some) for some in tokens.split(PACKED)])
         length = tokens.shape[1]
         x = self.embedding(tokens) + self.positions[:length]
         # Not cuDNN's attention, which builds a new plan for each length.
@@ -35,6 +39,14 @@ class TextTower(nn.Module):
             torch.arange(x.shape[0], device=x.device), tokens.argmax(dim=1)
         ]  # the end token has the highest number
         return self.norm(ends) @ self.projection
+
+    def _packed(self, tokens: Tensor) -> Tensor:
+        """Encodes the captions as one sequence with no padding, which would be a third of a CPU's work."""
+        lengths = tokens.argmax(dim=1) + 1
+        rows, places = (torch.arange(tokens.shape[1]) < lengths[:, None]).nonzero(as_tuple=True)
+        mask = self.mask[places][:, places].masked_fill(rows[:, None] != rows, -math.inf)
+        x = self.transformer((self.embedding(tokens[rows, places]) + self.positions[places])[None], attn_mask=mask)
+        return self.norm(x[0, lengths.cumsum(0) - 1]) @ self.projection
 
 
 class Patches(nn.Module):
@@ -71,6 +83,7 @@ class VisionTower(nn.Module):
         super().__init__()
         self.size, self.grid, self.width, self.layers = size, size // patch, width, tuple(layers)
         self.normalisation = {key: tuple(normalisation[key]) for key in ("mean", "std")}
+        self.shapes = [(width, self.grid)] * len(layers)  # each level's width and grid
 
     def embed(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -133,6 +146,7 @@ class LastMapTower(nn.Module):
         self.normalisation = {key: tuple(known[key]) for key in ("mean", "std")}
         self.network, self.size, self.layers = network, size, (1,) * tapped
         _, self.width, self.grid, _ = self._last_map(torch.zeros(1, 3, size, size)).shape
+        self.shapes = [(self.width, self.grid)] * tapped
 
     def _last_map(self, x: Tensor) -> Tensor:
         trunk = getattr(self.network, "trunk", self.network)
@@ -147,6 +161,32 @@ class LastMapTower(nn.Module):
     def forward(self, images: Tensor, pooled: bool = False) -> tuple[list[Tensor], Tensor | None]:
         x = prepared(images, self.size, self.normalisation).to(next(self.parameters()).dtype)
         return [self._last_map(x) for _ in self.layers], self.network(x) if pooled else None
+
+
+class ResNetTower(nn.Module):
+    """One of timm's ResNets, tapped after some of its four stages."""
+
+    def __init__(self, resnet: Any, size: int, layers: Sequence[int]) -> None:
+        super().__init__()
+        self.size, self.layers = size, tuple(layers)
+        self.normalisation = {key: tuple(resnet.pretrained_cfg[key]) for key in ("mean", "std")}
+        for module in resnet.modules():  # a frozen BatchNorm goes into the convolution before it
+            for (first, conv), (second, norm) in pairwise(list(module.named_children())):
+                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                    setattr(module, first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                    setattr(module, second, nn.Identity())
+        stages = [getattr(resnet, f"layer{number}") for number in range(1, max(layers) + 1)]
+        self.stages = nn.ModuleList([nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool), *stages])
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.shapes = [(level.shape[1], level.shape[2]) for level in self(torch.zeros(1, 3, size, size))[0]]
+
+    def forward(self, images: Tensor, pooled: bool = False) -> tuple[list[Tensor], None]:
+        x = prepared(images, self.size, self.normalisation)
+        x, maps = x.to(next(self.parameters()).dtype, memory_format=torch.channels_last), []
+        for number, stage in enumerate(self.stages):
+            x = stage(x)
+            maps += [x] * (number in self.layers)
+        return maps, None
 
 
 class Towers(nn.ModuleDict):

@@ -28,8 +28,11 @@ def bench(args: Namespace) -> None:
     if launched_rank() is not None or (recipe.parallel.workers or 1) > 1:
         raise TigerError("`tiger bench` times one device. Run it with no launcher and no parallel.workers.")
     adapters = {tower.adapter if tower.weight else None for tower in recipe.used_towers.values()}
-    if args.plain and (recipe.pixels or recipe.text or adapters - {"A", "B"} or recipe.parallel.backend != "ddp"):
-        raise TigerError("The plain formula is of TIGER's own heads, under ddp. Leave --plain out.")
+    departs = recipe.heads.per_token or recipe.model.blocks != "hf" or recipe.train.orthogonal_step
+    if args.plain and (
+        departs or recipe.pixels or recipe.text or adapters - {"A", "B"} or recipe.parallel.backend != "ddp"
+    ):
+        raise TigerError("The plain formula is of TIGER as the paper has it, under ddp. Leave --plain out.")
     os.environ.pop("RAY_ADDRESS", None)  # it is this machine that is timed
     with tempfile.TemporaryDirectory(prefix="tiger-") as folder:
         from ..bench.timing import Stages

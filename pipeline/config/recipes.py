@@ -26,6 +26,7 @@ RECIPES, TABLES = (
     {path.stem: str(path) for path in sorted(Path(__file__).parents[2].glob(f"{folder}/*.yaml"))}
     for folder in ("configs", "configs/tables")
 )
+FORMER = {"demo": "paper_demo", "small": "paper_small"}  # what these names meant in release 0.1.0
 ROW_NAME = r"(?!shards$|cache$|mlflow$)\w[\w-]*"  # it names a folder beside those three
 
 Source = str | os.PathLike[str] | Mapping[str, Any]  # a recipe's name, a YAML file, or what such a file holds
@@ -132,13 +133,14 @@ def dump_config(config: Config) -> str:
     return text.getvalue()
 
 
-def read_layers(name: str, seen: tuple[str, ...] = ()) -> list[Layer]:
-    """A file's settings, after those of the files that its `base` leads to."""
+def read_layers(name: str, seen: tuple[str, ...] = (), former: bool = False) -> list[Layer]:
+    """A file's settings, after those of the files that its `base` leads to. With `former`, as `FORMER` has them."""
+    name = FORMER.get(name, name) if former else name
     if (shipped := name.partition("/"))[0] in TABLES and not storage.is_file(storage.resolve(name)):
         table = read_table(shipped[0])
         if shipped[2] not in table.rows:
             raise TigerError(f"There is no config {name}. The rows of {shipped[0]} are: {', '.join(table.rows)}.")
-        return [*read_layers(table.base, seen), (name, table.rows[shipped[2]])]
+        return [*read_layers(table.base, seen, former), (name, table.rows[shipped[2]])]
     path = RECIPES.get(name) or storage.resolve(name)
     if path in seen:
         raise TigerError(f"{path} is its own base. Remove one `base` line.")
@@ -151,7 +153,7 @@ def read_layers(name: str, seen: tuple[str, ...] = ()) -> list[Layer]:
         return [(path, settings)]
     if not isinstance(base := settings.pop("base"), str):
         raise TigerError(f"`base` in {path} should name a recipe or a file.")
-    return [*read_layers(_beside(path, base), (*seen, path)), (path, settings)]
+    return [*read_layers(_beside(path, base), (*seen, path), former), (path, settings)]
 
 
 def parse_flags(flags: Sequence[str]) -> list[Layer]:

@@ -31,11 +31,24 @@ MAY_CHANGE = (
 # Keys that alter the mathematics and may change even so, each change being recorded with its step.
 STEERABLE = (
     r"seed|(towers\.\w+|losses\.\w+|pixels)\.weight"
-    r"|train\.(lr_[gd]|batch_size|clip_weight|beta[12]|max_grad_norm_[gd]|warmup_steps|decay(_start|_steps|_to)?|reseed)"
+    r"|train\.(lr_[gd]|batch_size|(clip|matching)_weight|beta[12]|max_grad_norm_[gd]|warmup_steps|decay(_start|_steps|_to)?|reseed)"
 )
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 # What a run logs under names of its own, beside the user's loss terms.
-TAKEN = ("d", "g", "adversarial", "clip_cosine", "infonce", "hinge", "penalty", "real", "fake", "mismatched")
+TAKEN = (
+    "ranking",
+    "matching",
+    "d",
+    "g",
+    "adversarial",
+    "clip_cosine",
+    "infonce",
+    "hinge",
+    "penalty",
+    "real",
+    "fake",
+    "mismatched",
+)
 
 
 class Change(Section):
@@ -90,6 +103,10 @@ class Config(Section):
             raise ValueError("towers should include `clip`, which also encodes the captions")
         if self.text and self.train.clip_weight:
             raise ValueError("the CLIP loss needs CLIP's own text encoder, so with `text` set train.clip_weight to 0")
+        if self.heads.per_token and self.pixels:
+            raise ValueError("DF-GAN's head has no token form, so set heads.per_token to false or pixels to null")
+        if self.train.coupling and not self.heads.per_token:
+            raise ValueError("coupled noise needs heads.per_token, so set that, or set train.coupling to 0")
         if not self.heads_used:
             raise ValueError("nothing judges the images: give a tower a weight, or set pixels.weight")
         return self

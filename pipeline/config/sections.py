@@ -26,6 +26,7 @@ Plugin = Annotated[str, Field(pattern=plugins.PATTERN)]  # `module:name`, of an 
 Path = Annotated[str, AfterValidator(storage.resolve)]  # made absolute, for workers in other folders
 Width = Annotated[int, Field(gt=0, le=8192)]
 Kernel = Annotated[int, Field(gt=0, le=32)]
+HF_ONLY = ("deep_fusions", "global_fusion", "generator")
 
 
 class Section(BaseModel):
@@ -41,6 +42,7 @@ class Section(BaseModel):
 
 class Model(Section):
     size: int = 256
+    blocks: Literal["hf", "light"] = "hf"
     width: int = Field(default=64, gt=0, le=512)
     noise_dim: Width = 100
     deep_fusions: int = Field(default=2, gt=0, le=16)
@@ -55,9 +57,12 @@ class Model(Section):
         return tuple(part for part in ("local", "dilated", "mix") if part in parts)
 
     @model_validator(mode="after")
-    def _grown_larger(self) -> Self:
+    def _consistent(self) -> Self:
         if self.grown_from and self.grown_from >= self.size:
             raise ValueError("grown_from should be below size")
+        usual = all(getattr(self, key) == Model.model_fields[key].default for key in HF_ONLY)
+        if self.blocks == "light" and not usual:
+            raise ValueError(f"{', '.join(HF_ONLY)} belong to the paper's generator, so set model.blocks to hf")
         return self
 
     @field_validator("size", "grown_from")
@@ -108,6 +113,7 @@ class Pixels(Section):
 
 
 class Heads(Section):
+    per_token: bool = False
     width: Width = 512
     kernel: Kernel = 3
     assessor_width: Width = 128
@@ -147,11 +153,16 @@ class Train(Section):
     beta2: float = Field(default=0.9, ge=0, lt=1)
     max_grad_norm_g: PositiveFloat | None = None
     max_grad_norm_d: PositiveFloat | None = None
+    orthogonal_step: PositiveFloat | None = None
     reseed: NonNegativeInt = 0
     rescues: NonNegativeInt = 3
     clip_weight: NonNegativeFloat = 4.0
     semantic_loss: Literal["cosine", "infonce"] = "cosine"
     temperature: PositiveFloat = 0.1
+    coupling: float = Field(default=0.0, ge=0, lt=1)
+    code_dim: Width = 64
+    matching_weight: NonNegativeFloat = 30.0
+    calibration: int = Field(default=512, ge=16, le=8192)
     start_from: Annotated[str, AfterValidator(storage.resolve_model)] | None = None
     flip: bool = True
     crop: float = Field(default=1.0, gt=0, le=1)

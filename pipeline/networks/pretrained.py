@@ -16,11 +16,12 @@ import timm
 import torch
 from open_clip.model import CLIP
 from open_clip.transformer import VisionTransformer as ClipTransformer
+from timm.models.resnet import ResNet
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from ...models.recurrent import RecurrentText
-from ...models.towers import ClipTower, LastMapTower, TextTower, TimmTower, Towers, VisionTower
+from ...models.towers import ClipTower, LastMapTower, ResNetTower, TextTower, TimmTower, Towers, VisionTower
 from ..config.schema import Config
 from ..config.sections import Network
 from ..data.tokens import tokenize
@@ -152,9 +153,15 @@ def text_tower(network: Any, name: str) -> TextTower:
     return TextTower(network, tokenize)
 
 
-def vision_tower(network: Any, settings: Network, layers: Sequence[int] | None = None) -> VisionTower | LastMapTower:
+def vision_tower(
+    network: Any, settings: Network, layers: Sequence[int] | None = None
+) -> VisionTower | ResNetTower | LastMapTower:
     """Wraps a network as a tower that taps `layers`: its last map if that is empty, and nothing if it is None."""
     visual: Any = getattr(network, "visual", network)
+    if isinstance(visual, ResNet) and layers:
+        if max(layers) > 4:
+            raise TigerError(f"{settings.name} has stages 1 to 4, so its layers cannot be {list(layers)}.")
+        return ResNetTower(visual, settings.size, layers)
     if not isinstance(visual, ClipTransformer | VisionTransformer):
         if layers:
             raise TigerError(

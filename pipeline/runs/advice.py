@@ -56,7 +56,8 @@ def advice(
     for head in config.heads_used:
         real, fake, wrong = (_mean(records, f"{head}/{pair}") for pair in ("real", "fake", "mismatched"))
         if records and records[-1]["step"] >= 1000 and real - wrong < 0.05 * (real - fake):
-            yield f"The {head} head ignores the captions. If the images do, try --heads.projection true."
+            remedy = "check the captions" if config.heads.per_token else "try --heads.projection true"
+            yield f"The {head} head ignores the captions. If the images do, {remedy}."
 
 
 def _on_scores(series: Series, folder: str, action: str) -> Iterator[str]:

@@ -23,15 +23,18 @@ def resolve(run: Run, source: Source | None, flags: Sequence[str] = ()) -> tuple
     name, own = recipes.split_source(source)
     layers = recipes.trusted(recipes.read_layers(name)) if name else []
     named = recipes.trusted([*own, *recipes.parse_flags(flags)])
-    given = {layers[-1][0]: _redacted(recipes.merged(layers))} if layers else {}
     if not (latest := run.latest()):
         if source is not None:
-            return load_config(source, flags), given
+            return load_config(source, flags), _given(layers)
         if not storage.is_file(run.marker):
             raise TigerError(f"{run.root} is not a run, so there is nothing to resume. Start one with --config.")
         return recipes.build(stored_config(run.config_path), named), {}
     earlier = storage.read_json(path) if storage.is_file(path := f"{run.root}/given.json") else {}
     stored = stored_config(run.config_path) if storage.is_file(run.config_path) else latest.config
+    # A run that began before `demo` and `small` had token heads goes on under its own command, as it was.
+    if name and not stored.heads.per_token and "heads.per_token" not in flatten(earlier.get(layers[-1][0], {})):
+        layers = recipes.read_layers(name, former=True)
+    given = _given(layers)
     if not layers or (origin := layers[-1][0]) == run.config_path:
         config = recipes.build(stored, named)
     elif origin in earlier:  # so only what has been edited in it since counts
@@ -44,6 +47,10 @@ def resolve(run: Run, source: Source | None, flags: Sequence[str] = ()) -> tuple
     if uri and redacted(str(uri)) == config.tracking.uri:  # whose password is not stored
         config = recipes.with_values(config, {"tracking.uri": uri})
     return steered(config, latest.config, latest.step), given
+
+
+def _given(layers: list[Layer]) -> Given:
+    return {layers[-1][0]: _redacted(recipes.merged(layers))} if layers else {}
 
 
 def _with_new_source(run: Run, stored: Config, layers: list[Layer], named: list[Layer]) -> Config:

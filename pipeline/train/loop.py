@@ -92,6 +92,8 @@ class Job:
         if parent and ranks.rank == 0:
             run.update(parent=parent_record(parent, "finetune"))
         self.trainer = trainer = family.trainer(config, frozen, ranks, state, path)
+        if not latest:
+            trainer.prepare(self.shards, state or {})
         del state
         loader = batches(self.shards, config, start, ranks.rank, ranks.size, ranks.device, frozen.text.tokenize)
 

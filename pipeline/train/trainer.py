@@ -11,6 +11,7 @@ from ...models import kernels
 from ..config.changes import at, images_seen
 from ..config.schema import Config
 from ..data.loader import Batch
+from ..data.shards import Shards
 from ..data.tokens import padded
 from ..distributed.backends.choice import make_learner
 from ..distributed.backends.learner import Adam, Tensors
@@ -91,6 +92,9 @@ class Trainer:
     def build(self, frozen: FrozenEncoders) -> dict[str, Trained]:
         """The trained networks, by their part in a checkpoint. The one named `generator` has an EMA."""
         raise NotImplementedError
+
+    def prepare(self, shards: Shards, state: State) -> None:
+        """Measures what a new run needs of its data. `state` is what it starts from. All ranks call it together."""
 
     def encode(self, batch: Batch) -> Any:
         """All that `update` needs of a micro-batch and that does not depend on the trained weights."""

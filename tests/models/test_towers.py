@@ -109,3 +109,13 @@ def test_crop_stretches_the_named_square():
     assert_near(crop(x, torch.tensor([[1.0, 0, 0]] * 2)), x, 1e-5)
     expected = F.interpolate(x[:, :, 32:, 8:40], 64, mode="bilinear")
     assert_near(crop(x, torch.tensor([[0.5, 0.125, 0.5]] * 2))[..., 1:-1, 1:-1], expected[..., 1:-1, 1:-1], 1e-5)
+
+
+def test_a_resnets_stages_equal_timms_with_batch_norm_folded_in():
+    network, images = load_network("resnet18.a1_in1k"), torch.rand(2, 3, 64, 64) * 2 - 1
+    normalised = prepared(images, 64, IMAGENET)
+    expected = network.forward_intermediates(normalised, indices=[1, 3], intermediates_only=True)
+    tower = vision_tower(network, Network(name="resnet", size=64), (1, 3))
+    assert tower.shapes == [(64, 16), (256, 4)]
+    for found, level in zip(tower(images)[0], expected, strict=True):
+        assert_near(found, level, 1e-5)

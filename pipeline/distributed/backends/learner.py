@@ -77,7 +77,14 @@ class Learner:
 
     def local_shards(self) -> Tensors:
         """This rank's part of each weight."""
-        return {name: tensor.detach() for name, tensor in self.shards.items()}
+        return {name: self.shard(name) for name in self.parameters}
+
+    def shard(self, name: str) -> Tensor:
+        return self.shards[name].detach()
+
+    def assign(self, name: str, shard: Tensor) -> None:
+        """Overwrites this rank's part of a weight, and any copy that the optimizer steps."""
+        self.shard(name).copy_(shard)
 
     def local_shard(self, name: str, full: Tensor) -> Tensor:
         """A copy of this rank's part of something that is shaped like the weight `name`."""

@@ -42,6 +42,13 @@ class Zero(Learner):
         self.engine.step()
         return self.norm if self.engine.was_step_applied() else torch.full((), torch.nan, device=self.ranks.device)
 
+    def assign(self, name: str, shard: Tensor) -> None:
+        super().assign(name, shard)
+        self._set_stepped(name, shard)
+
+    def _set_stepped(self, name: str, shard: Tensor) -> None:
+        utils.safe_set_full_fp32_param(self.parameters[name], shard)
+
     def close(self) -> None:
         self.engine.destroy()
 
@@ -82,8 +89,11 @@ class Zero3(Zero):
         # DeepSpeed knows that a unit's backward pass is over only when a gradient reaches its input.
         return self.engine(inputs[0].detach().requires_grad_(torch.is_grad_enabled()), *inputs[1:])
 
-    def local_shards(self) -> Tensors:
-        return {name: parameter.ds_tensor.detach() for name, parameter in self.parameters.items()}
+    def shard(self, name: str) -> Tensor:
+        return self.parameters[name].ds_tensor.detach()
+
+    def _set_stepped(self, name: str, shard: Tensor) -> None:
+        utils.safe_set_local_fp32_param(self.parameters[name], shard)
 
     def local_shard(self, name: str, full: Tensor) -> Tensor:
         like = self.parameters[name].ds_tensor

@@ -92,5 +92,6 @@ def test_a_step_never_reads_a_value_back_from_the_device():
         gan.step(batch, 2)
         tiger.sampler(batch.tokens, batch.noise)
     waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    # Indexing has that tag for masks, and ours is by numbers.
-    assert {operation for operation in seen if waiting & set(operation.tags)} == {torch.ops.aten.index.Tensor}
+    # Indexing has that tag for masks, and ours is by numbers. Only a CPU packs its captions, with `nonzero`.
+    allowed = {torch.ops.aten.index.Tensor, torch.ops.aten.nonzero.default}
+    assert {operation for operation in seen if waiting & set(operation.tags)} == allowed
