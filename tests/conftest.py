@@ -2,6 +2,7 @@ import gc
 import os
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ for name in (
 ):  # a test must never reach the user's own servers
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the package anew
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent / "site"), os.getenv("PYTHONPATH")]))
 os.environ["TIGER_CACHE"] = (CACHE := tempfile.TemporaryDirectory(prefix="tiger-test-")).name
 torch.set_num_threads(1)  # tests run side by side, and threads that spin for a busy core are ten times slower
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -26,8 +28,14 @@ pytest.register_assert_rewrite("tests.checks", "tests.making")
 pytest_plugins = ["tests.servers", "tests.shortcuts"]
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.get_closest_marker("long"))  # or one would be left running alone at the end
+def pytest_collection_modifyitems(config, items):
+    """Each process gets a consecutive share of the tests. The long ones are dealt to the start of every share."""
+    shares = getattr(config, "workerinput", {}).get("workercount", 1)
+    long = [item for item in items if item.get_closest_marker("long")]
+    items[:], total = [item for item in items if item not in long], len(items)
+    for share in range(shares):
+        start = -(-total * share // shares)
+        items[start:start] = long[share::shares]
     gc.freeze()  # what has been imported need not be searched at each collection
 
 

@@ -31,7 +31,8 @@ def fork(function, *arguments, log=None, **environment):
     process = CONTEXT.Process(
         target=_enter, args=({**os.environ, **environment}, log, function, arguments), daemon=True
     )
-    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):  # for the server's imports, the first time
+    path = f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}"
+    with mock.patch.dict(os.environ, PYTHONPATH=path):  # for the server's imports, the first time
         process.start()
     return process
 

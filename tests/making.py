@@ -26,6 +26,7 @@ from tiger_gan.pipeline.networks.fastpath import randomised
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 SHORT = ("--config", "tiny", "--train.steps", "6", "--checkpoint.every", "3")
+PLUGIN = "--losses.smooth.function=tests.examples.loss:total_variation"
 DFGAN = ("--model.global_fusion=[]", "--model.tanh=true", "--towers.clip.weight=0", "--towers.dino=null")
 DFGAN += ("--pixels.width=3", "--train.clip_weight=0")
 

@@ -133,8 +133,8 @@ def s3_rule(s3_server, monkeypatch):
 
 
 @contextmanager
-def ray_head(folder, cpus):
-    """Yields the environment of a client, and the cluster's address."""
+def ray_head(folder, cpus, jobs=False):
+    """Yields the environment of a client, and the cluster's address. Taking `jobs` costs a dozen more processes."""
     gcs, dashboard, agent, client = free_ports(4)
     hub = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
     environment = {**os.environ, **cluster.private_environment(), "HOME": cluster.private_home(folder), "HF_HOME": hub}
@@ -143,12 +143,11 @@ def ray_head(folder, cpus):
     # So that a lost node is noticed in seconds.
     environment |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "4"}
     command = [BIN / "ray", "start", "--head", "--block", "--node-ip-address", "127.0.0.1", "--num-cpus", cpus]
-    ports = ["--port", gcs, "--dashboard-port", dashboard, "--dashboard-agent-listen-port", agent]
-    with started(
-        [*command, *ports, "--ray-client-server-port", client], folder / "ray.log", env=environment
-    ) as process:
-        wait_for_port(process, dashboard, folder / "ray.log")
-        wait_for_port(process, agent, folder / "ray.log")
+    command += ["--port", gcs, "--dashboard-port", dashboard, "--dashboard-agent-listen-port", agent]
+    command += ["--ray-client-server-port", client, f"--include-dashboard={jobs}"]
+    with started(command, folder / "ray.log", env=environment) as process:
+        for port in (agent, dashboard) if jobs else (agent,):
+            wait_for_port(process, port, folder / "ray.log")
         yield environment, f"127.0.0.1:{gcs}"
 
 

@@ -1,10 +1,12 @@
-"""Start-up costs that would otherwise be paid in hundreds of tests. Commands run as subprocesses still pay them."""
+"""Costs that would otherwise be paid in hundreds of tests. Commands run as subprocesses still pay them."""
 
-import gc
 import sqlite3
 from contextlib import closing
 
 from mlflow.store.db import utils
+
+import tests.site.sitecustomize  # noqa: F401
+from tiger_gan.pipeline.jobs import training
 
 _migrate = utils._initialize_tables
 _empty_store = []
@@ -24,4 +26,4 @@ def _copy_empty_store(engine):
 
 
 utils._initialize_tables = _copy_empty_store
-gc.set_threshold(50_000)
+training.GRID_PROMPTS = 1  # a whole grid takes as long as five of `tiny`'s steps

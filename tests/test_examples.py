@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from tests.checks import assert_all_near, checksums
 from tests.forking import on_ranks
-from tests.making import ROOT, SHORT, logged, random_batch, refusal, tiger
+from tests.making import PLUGIN, ROOT, SHORT, logged, random_batch, refusal, tiger
 from tiger_gan import Tiger, TigerError
 from tiger_gan.pipeline import plugins
 from tiger_gan.pipeline.config.recipes import load_config
@@ -20,7 +20,7 @@ from tiger_gan.pipeline.runs.run import find_checkpoint
 from tiger_gan.pipeline.train.gan import Gan
 
 EXAMPLES = {path.stem: path.read_text() for path in (ROOT / "tests/examples").glob("*.py")}
-SMOOTH = ("--losses.smooth.function=tests.examples.loss:total_variation", "--losses.smooth.weight=1000")
+SMOOTH = (PLUGIN, "--losses.smooth.weight=1000")
 DRIFT = ("--losses.drift.function=tests.examples.loss:drift", "--losses.drift.network=discriminator")
 REGULARISED = "--model.generator=tests.examples.generator:Regularised"
 

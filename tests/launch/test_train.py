@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.making import BIN, ROOT, SHORT, logged, refusal, run_process, tiger, wait_until
+from tests.making import BIN, PLUGIN, ROOT, SHORT, logged, refusal, run_process, tiger, wait_until
 from tests.servers import free_ports
 from tests.slurm import slurm
 from tests.tracked import history, only_run
@@ -14,13 +14,17 @@ def losses(run):
     return [record["loss/d"] for record in logged(run)]
 
 
-def test_torchrun_gives_the_single_processs_losses(trained, shards, tmp_path, monkeypatch):
+def test_torchrun_gives_the_single_processs_losses_with_a_plugin(shards, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", cluster.loopback_collectives()["GLOO_SOCKET_IFNAME"])
     launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
+    flags = (*SHORT, PLUGIN, "--train.steps", 3, "--data", shards, "--run")
     # Without the `--`, torchrun takes `--run` for its own `--run-path`.
-    done = run_process(*launcher, "--", ROOT / "launch/train.py", *SHORT, "--data", shards, "--run", tmp_path)
+    done = run_process(*launcher, "--", "launch/train.py", *flags, tmp_path / "run", cwd=ROOT)
     assert "in a world of 2" in done.stderr
-    assert losses(tmp_path) == pytest.approx(losses(trained), rel=1e-4)
+    tiger("train", *flags, tmp_path / "alone")
+    for key in ("loss/d", "loss/smooth", "grad_norm/g"):
+        found, alone = ([record[key] for record in logged(tmp_path / run)] for run in ("run", "alone"))
+        assert found == pytest.approx(alone, rel=1e-4)
 
 
 TWO = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "CROSS_SIZE": "1"}

@@ -77,11 +77,10 @@ def precision(backend):
     return (torch.float32, 1e-5) if backend.startswith("zero") else (torch.float64, 1e-9)
 
 
-@pytest.mark.parametrize("accumulating", [(ACCUMULATING,), ()], ids=["accumulating", "one pass"])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_two_ranks_equal_one_process(backend, accumulating, tmp_path):
+def test_two_ranks_equal_one_process(backend, tmp_path):
     dtype, tolerance = precision(backend)
-    assert_same(on_ranks(tmp_path, 2, take_steps, BACKENDS[backend] + accumulating, dtype)[0], alone(dtype), tolerance)
+    assert_same(on_ranks(tmp_path, 2, take_steps, BACKENDS[backend], dtype)[0], alone(dtype), tolerance)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -104,16 +103,18 @@ def test_hybrid_sharding_over_two_nodes_equals_one_process(tmp_path):
 
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])  # `ddp` has no hooks in a pass
 def test_compiled_networks_work_under_the_backend(backend, tmp_path):
-    found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], "--train.compile=true"), torch.float32, 2)[0]
-    assert_same(found, alone(torch.float32, steps=2), 1e-3)
+    shallow = ("--model.deep_fusions=1", "--model.global_fusion=[]", "--towers.dino=null")  # tracing is slow
+    found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], *shallow, "--train.compile=true"), torch.float32, 2)
+    assert_same(found[0], alone(torch.float32, shallow, steps=2), 1e-3)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_all_ranks_skip_a_step_that_is_not_finite_on_one(backend, tmp_path):
-    first, second = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], ACCUMULATING), torch.float32, 3, 2)
+def test_two_ranks_that_accumulate_equal_one_process_and_both_skip_a_step_that_is_not_finite_on_one(backend, tmp_path):
+    dtype, tolerance = precision(backend)
+    first, second = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], ACCUMULATING), dtype, 3, 2)
     assert not torch.tensor([first[1][1], second[1][1]]).isfinite().any()
     assert_all_near(first[1][0], first[0][0], 0)
-    assert_all_near(first[2][0], alone(torch.float32, steps=3, poisoned=2)[2][0], 1e-3)
+    assert_same(first, alone(dtype, poisoned=2), tolerance)
 
 
 @pytest.mark.long

@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from mlflow import MlflowClient
 
-from tests.making import BIN, SHORT, contents, logged, put, run_process, sample_tar, shard, tiger, wait_until
-from tests.servers import kill_tree, ray_head, ray_node, started
-from tests.tracked import history, only_run
+from tests.forking import exit_codes, fork_tiger
+from tests.making import SHORT, contents, logged, put, sample_tar, shard, tiger, wait_until
+from tests.servers import kill_tree, ray_head, ray_node
+from tests.tracked import history
 from tiger_gan import TigerError
 from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.config.recipes import load_config
@@ -97,45 +99,50 @@ def test_ray_trains_folder_needs_no_right_beyond_the_runs_prefix(on_ray, bucket,
 
 
 @pytest.mark.long
-def test_a_job_grows_saves_on_term_and_resumed_outlives_a_worker_and_a_node(shards, tmp_path):
+def test_a_job_is_rescued_grows_outlives_a_worker_and_a_node_and_saves_on_term(shards, tmp_path, monkeypatch):
     folder, log = tmp_path / "run", tmp_path / "log"
-    run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--run"]
+    monkeypatch.setenv("TROUBLED_RUN", str(folder))
+    run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--train.steps", 9999]
+    command += ["--losses.mine.function", "tests.troubled:diverging", "--run"]
     elastic = ["--parallel.workers", 2, "--parallel.min_workers", 1, "--parallel.backend", "fsdp"]
 
     def sizes():
         return [int(line.split()[1]) for line in log.read_text().splitlines() if line.startswith("Starting")]
 
     def trains(starts):
-        wait_until(lambda: len(sizes()) >= starts or job.poll() is not None, 600, 0.2)
-        before = len(logged(folder)) if (folder / "metrics.jsonl").exists() else 0
-        wait_until(lambda: (run.latest_step() or 0) > before or job.poll() is not None, 600)
-        assert job.poll() is None, log.read_text()
+        wait_until(lambda: len(sizes()) >= starts or not job.is_alive(), 600, 0.2)
+        before = run.latest_step() or 0
+        wait_until(lambda: (run.latest_step() or 0) > before or not job.is_alive(), 600, 0.2)
+        assert job.is_alive(), log.read_text()
 
+    log.touch()
     with ray_head(tmp_path, cpus=1) as (environment, address), ExitStack() as stack:
-        driver, joined = [BIN / "tiger", *command, folder, *elastic], {**environment, "RAY_ADDRESS": address}
-        job = stack.enter_context(started([*driver, "--train.steps", 9999], log, env=joined))
+        joined = {**environment, "RAY_ADDRESS": address}
+        job = fork_tiger(*command, folder, *elastic, log=log, **joined)
+        stack.callback(job.kill)
         trains(1)
         node = stack.enter_context(ray_node(tmp_path, environment, address))
         trains(2)
-        job.terminate()
-        assert job.wait(120) == 75
-        assert run.latest_step() == logged(folder)[-1]["step"]
-
-        tars = put(tmp_path / "tars", {f"{n}.tar": sample_tar(range(9 * n, 9 * n + 9)) for n in range(6)})
-        run_process(BIN / "tiger", "shard", tars, tmp_path / "on two nodes", "--size", 64, env=joined)
-        assert contents(tmp_path / "on two nodes") == contents(shard(tars, tmp_path / "on one"))
-
-        last = ["--train.steps", run.latest_step() + 30]
-        job = stack.enter_context(started([*driver, *last], log, env=joined))
-        trains(3)
         (worker,) = [p for p in psutil.Process(node.pid).children(True) if "RayTrainWorker" in " ".join(p.cmdline())]
         worker.kill()
-        trains(4)
+        trains(3)
         kill_tree(node)
-        assert job.wait(400) == 0, log.read_text()
-    assert (sizes()[:4], sizes()[-1]) == ([1, 2, 2, 2], 1)
-    tiger(*command, tmp_path / "whole", "--train.steps", 10)
-    found, whole = history(*only_run(folder), "loss/d"), logged(tmp_path / "whole")
-    assert [step for step, _ in found] == [record["step"] for record in logged(folder)] == list(range(1, last[1] + 1))
+        wait_until(lambda: sizes()[-1] == 1 or not job.is_alive(), 600, 0.2)
+        trains(len(sizes()))
+        job.terminate()
+        assert exit_codes([job]) == [75], log.read_text()
+        stack.enter_context(ray_node(tmp_path, environment, address))
+        tars = put(tmp_path / "tars", {f"{n}.tar": sample_tar(range(9 * n, 9 * n + 9)) for n in range(6)})
+        assert exit_codes([fork_tiger("shard", tars, tmp_path / "on two nodes", "--size", 64, **joined)]) == [0]
+    assert contents(tmp_path / "on two nodes") == contents(shard(tars, tmp_path / "on one"))
+    assert (sizes()[:3], sizes()[-1]) == ([1, 2, 2], 1)
+    assert "The run goes back to step 0" in log.read_text()
+    assert [(change.step, change.key) for change in run.latest().config.changes] == [(0, "train.reseed")]
+    client = MlflowClient(f"sqlite:///{folder}/mlflow/mlflow.db")
+    found = history(client, *client.search_runs(["1"], "attributes.run_name = 'run'"), "loss/d")
+    steps = list(range(1, run.latest_step() + 1))
+    assert [step for step, _ in found] == [record["step"] for record in logged(folder)] == steps
     # A GAN magnifies rounding, so only the first steps can be held to the single process's.
-    assert [loss for _, loss in found[:10]] == pytest.approx([record["loss/d"] for record in whole], rel=1e-3)
+    tiger(*command, tmp_path / "whole", "--train.steps", 10, "--train.reseed", 1)
+    whole = [record["loss/d"] for record in logged(tmp_path / "whole")]
+    assert [loss for _, loss in found[:10]] == pytest.approx(whole, rel=1e-3)

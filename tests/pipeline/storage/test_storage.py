@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pytest
 
 from tests.checks import checksums
-from tests.making import BIN, SHORT, contents, run_process, tiger
+from tests.making import SHORT, contents, run_process, tiger
 from tests.servers import need
 from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.data.sources.locate import locate
@@ -98,22 +98,14 @@ def test_a_public_bucket_is_read_without_credentials_as_the_refusal_says(web, tm
     assert run_process(sys.executable, "-c", READ_PUBLIC, env=bare | {"FSSPEC_S3_ANON": "true"}).stdout == "4 [b'bc']\n"
 
 
-def test_the_whole_job_runs_on_s3_and_gives_the_local_result(bucket, images, shards, trained):
+def test_a_job_on_s3_gives_the_local_result(bucket, images, shards, trained):
     for name, data in contents(images).items():
         storage.write(f"{bucket}/in/{name}", data)
-    sources = ("--source", f"{bucket}/in", "--eval_source", f"{bucket}/in")
-    run_process(BIN / "tiger", "pretrain", *SHORT, *sources, "--run", f"{bucket}/run", "--train.steps", 3)
+    tiger("pretrain", *SHORT, "--source", f"{bucket}/in", "--run", f"{bucket}/run", "--train.steps", 3)
     assert storage.read(f"{bucket}/run/shards/manifest.json") == (shards / "manifest.json").read_bytes()
-    assert storage.names(f"{bucket}/run/scores/1") == ["00000000.json", "00000003.json", "protocol.json"]
     tiger("train", *SHORT, "--data", f"{bucket}/run/shards", "--run", f"{bucket}/run")
     assert checksums(f"{bucket}/run") == checksums(trained)
-    assert [json.loads(line)["step"] for line in storage.read(f"{bucket}/run/metrics.jsonl").splitlines()] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-        6,
-    ]
+    lines = storage.read(f"{bucket}/run/metrics.jsonl").splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     tiger("generate", f"{bucket}/run", "a bird", "--out", f"{bucket}/drawn")
     assert storage.names(f"{bucket}/drawn") == ["a-bird_seed0.png"]

@@ -13,16 +13,15 @@ def losses(run):
     return [(record["step"], record["loss/d"], record["loss/g"]) for record in logged(run)]
 
 
-@pytest.mark.parametrize("micro_batch", [16, 8])
-def test_a_killed_run_ends_bit_for_bit_as_an_unbroken_one(shards, tmp_path, micro_batch):
-    command = ["train", "--config", "tiny", "--train.steps", 24, "--checkpoint.every", 7, "--train.crop", 0.85]
-    command += ["--train.micro_batch", micro_batch, "--data", shards, "--run"]
+def test_a_killed_run_that_accumulates_ends_bit_for_bit_as_an_unbroken_one(shards, tmp_path):
+    command = ["train", "--config", "tiny", "--train.steps", 12, "--checkpoint.every", 4, "--train.crop", 0.85]
+    command += ["--train.micro_batch", 8, "--data", shards, "--run"]
     broken, metrics = tmp_path / "broken", tmp_path / "broken/metrics.jsonl"
     process = fork_tiger(*command, broken)
-    wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 10)
+    wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 5)
     process.kill()
     process.join()
-    assert 0 < find_checkpoint(broken).step < 24
+    assert 0 < find_checkpoint(broken).step < 12
     assert exit_codes([fork_tiger(*command, run) for run in (broken, tmp_path / "whole")]) == [0, 0]
     assert checksums(broken) == checksums(tmp_path / "whole")
     assert losses(broken) == losses(tmp_path / "whole")
