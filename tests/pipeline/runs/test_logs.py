@@ -1,5 +1,6 @@
 import json
 import logging
+import random
 import re
 from importlib.metadata import version
 
@@ -65,6 +66,21 @@ def test_a_journal_on_s3_is_read_as_it_grows_and_uploads_only_its_end(bucket, mo
     assert (storage.read(path), list(storage.sizes(bucket))) == (whole, ["file"])
     growing.append(b"more")
     assert journal.read(path) == whole + b"more"
-    monkeypatch.setattr(journal, "FEW_PARTS", 0)
-    growing.append(whole)
-    assert storage.read(path) == whole + b"more" + whole
+
+
+@pytest.mark.parametrize("first", [0, 300])
+def test_a_long_journal_on_s3_has_few_objects_and_uploads_no_byte_again_later(bucket, monkeypatch, first):
+    monkeypatch.setattr(journal, "PART_BYTES", 64)
+    monkeypatch.setattr(journal, "BLOCK_BYTES", 256)
+    path, whole, sent, rng = f"{bucket}/file", b"x" * first, [], random.Random(0)
+    growing = journal.Journal(path, whole)
+    monkeypatch.setattr(storage, "write", lambda p, data, real=storage.write: sent.append(len(data)) or real(p, data))
+    for more in map(rng.randbytes, (70, 100, 86, 1, 600, 64, 150, 30, 700)):
+        growing.append(more)
+        assert journal.read(path, len(whole)) == more
+        whole += more
+        assert journal.read(path) == whole
+        assert len(storage.sizes(bucket)) <= len(whole) // 256 + 5
+    assert max(sent) == 256 and sum(sent) < 2 * len(whole)
+    journal.Journal(path, whole[:99])
+    assert (journal.read(path), list(storage.sizes(bucket))) == (whole[:99], ["file"])
