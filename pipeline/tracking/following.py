@@ -22,7 +22,7 @@ def tracked(run: Run, config: Config) -> Iterator[None]:
 
     def follow() -> None:
         while not ended.wait(SYNC_SECONDS):
-            mirror.try_sync()
+            mirror.try_sync(polling=True)
         mirror.try_sync()
 
     (thread := threading.Thread(target=follow, daemon=True)).start()

@@ -30,6 +30,7 @@ from .registry import model_name, register
 
 log = logging.getLogger(__name__)
 SYNC_SECONDS = 5
+LISTED_PER_SYNC = 100  # files, on average
 ARTIFACT_PAUSE_SECONDS = 300  # after a failure: a try at a store that is down can take a minute
 REGISTER_SECONDS = 3600  # between new best models while a job runs: each is a copy of the generator
 POINTS_AT_ONCE = 1000  # the most that MLflow takes in one request
@@ -50,23 +51,31 @@ class Mirror:
     def client(self) -> MlflowClient:
         return self.store.open()
 
-    def sync(self) -> Any:
-        """Sends what MLflow lacks, and returns its run's `info`."""
+    def sync(self, polling: bool = False) -> Any:
+        """Sends what MLflow lacks, and returns its run's `info`.
+
+        While `polling`, the scores and grids are listed the more seldom, the more there are, so that a long run's
+        traffic is no denser than a short one's.
+        """
         state, facts = self.run.state(), self.run.facts()
         sent, self._sent = self._sent, None  # after a failure, ask MLflow again what it has
         if not sent or sent.attempt != _attempt(facts):
             sent = self._attach(facts)
         self._send_metrics(sent)
-        self._send_scores(sent)
+        sent.allowance += LISTED_PER_SYNC
+        if listing := not polling or sent.allowance >= sent.listed:
+            sent.allowance = 0
+            self._send_scores(sent)
         self._describe(sent, state)
         self._send_status(sent, state, facts)
-        self._try_artifacts(sent, state)
+        if listing:
+            self._try_artifacts(sent, state)
         self._sent = sent
         return sent.info
 
-    def try_sync(self) -> None:
+    def try_sync(self, polling: bool = False) -> None:
         try:
-            self.sync()
+            self.sync(polling)
             self.behind = False
         except Exception as error:  # whatever MLflow's trouble is, the run goes on
             if not self.behind:
@@ -83,7 +92,7 @@ class Mirror:
                 self._sent = None
             else:
                 self.config = config.model_copy(update={"tracking": self.config.tracking})
-                self.try_sync()
+                self.try_sync(polling=True)
 
     def _attach(self, facts: dict[str, Any]) -> "_Sent":
         follower = LogFollower(self.run)
@@ -171,7 +180,8 @@ class Mirror:
                     self.progressed = time.monotonic()
 
     def _send_grids(self, sent: "_Sent") -> None:
-        new = [step for step in self.run.numbers("samples") if step > sent.grid]
+        steps = self.run.numbers("samples")
+        sent.grids, new = len(steps), [step for step in steps if step > sent.grid]
         saved = (self.run.latest_step() or 0) if new else 0  # a grid without a checkpoint may yet be abandoned
         for step in (step for step in new if step <= saved):
             png = storage.read(path := self.run.grid_path(step))
@@ -257,6 +267,12 @@ class _Sent:
         self.series: list[Series] = []
         self.registered: dict[str, int] = {}  # the step under each alias
         self.next_registration = time.monotonic() + REGISTER_SECONDS
+        self.grids = self.allowance = 0
+
+    @property
+    def listed(self) -> int:
+        """How many files the last listing of the grids and scores had."""
+        return self.grids + sum(len(series.results) for series in self.series)
 
     def model(self, run: Run) -> str:
         return self.tags.get("tiger.model") or model_name(run)

@@ -141,3 +141,20 @@ def test_models_go_to_the_registry_that_the_environment_names(scored, tmp_path, 
     Mirror(run, load_config("tiny")).sync()
     assert [model.tags for model in MlflowClient(registry, registry).search_model_versions()] == [{"step": "3"}]
     assert client.search_model_versions() == []
+
+
+def test_polling_lists_a_long_history_seldom_and_misses_nothing(scored, monkeypatch):
+    (run, client), listed = scored, []
+    monkeypatch.setattr(tracking, "LISTED_PER_SYNC", 1)
+    mirror = Mirror(run, load_config("tiny"), models=False)
+    mirror.sync()
+    monkeypatch.setattr(Run, "numbers", lambda run, name, real=Run.numbers: listed.append(name) or real(run, name))
+    storage.write(run.score_path(1, 0), storage.read(run.score_path(1, 3)))
+    for _ in range(8):
+        mirror.sync(polling=True)
+    assert listed.count("samples") == listed.count("scores/1") == 1
+    storage.write(run.score_path(1, 6), storage.read(run.score_path(1, 3)))
+    tracked = only_run(Path(run.root))[1]
+    assert [step for step, _ in history(client, tracked, "eval/fid")] == [0, 3]
+    mirror.sync()
+    assert [step for step, _ in history(client, tracked, "eval/fid")] == [0, 3, 6]
