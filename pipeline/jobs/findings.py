@@ -1,11 +1,11 @@
 """The outcome of one of `tiger doctor`'s checks, and its line in the report."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import TigerError
+from ..storage.secrets import redacted
 
 
 class Degraded(Exception):
@@ -20,7 +20,7 @@ class Finding:
     node: str | None = None
 
     def __str__(self) -> str:
-        text = re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s]+", "***", self.text)
+        text = redacted(self.text)
         return f"{self.status:<5} {self.name:<17} {f'{self.node}: ' if self.node else ''}{' '.join(text.split())}"
 
 

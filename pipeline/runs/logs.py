@@ -8,10 +8,10 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..config.secrets import redacted
 from ..errors import Stopped, TigerError
 from ..progress import repeating
 from ..storage.journal import Journal
+from ..storage.secrets import redacted
 
 log = logging.getLogger("tiger_gan")
 INTERRUPTED = "Interrupted."

@@ -9,10 +9,10 @@ from ..config import recipes
 from ..config.changes import steered
 from ..config.recipes import Layer, Source, load_config, stored_config
 from ..config.schema import MAY_CHANGE, Config, flatten
-from ..config.secrets import HIDDEN, redacted
 from ..data.mixture import Mix
 from ..data.options import Options
 from ..errors import TigerError
+from ..storage.secrets import HIDDEN, redacted
 from .run import Run
 
 Given = dict[str, dict[str, Any]]  # by the name of a recipe or a file, the settings that it had when it was last given

@@ -12,9 +12,9 @@ from .. import storage
 from ..config.changes import at, check_changes
 from ..config.recipes import dump_config
 from ..config.schema import MAY_CHANGE, Config
-from ..config.secrets import redacted
 from ..errors import Damaged, TigerError
 from ..storage import journal, lease, streams
+from ..storage.secrets import redacted
 from .checkpoint import EXPORT_MARKER, MARKER, Checkpoint
 
 FORMAT = 1

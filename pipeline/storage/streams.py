@@ -17,6 +17,7 @@ from urllib.error import HTTPError
 
 from .. import storage
 from ..errors import TigerError
+from .secrets import redacted
 
 log = logging.getLogger(__name__)
 BUFFER = 8 * 2**20
@@ -24,22 +25,13 @@ TRIES = 5  # in a row that bring no byte
 PAUSE_SECONDS = 1.0  # times the tries so far
 SILENCE_SECONDS = 60
 RATE_LIMIT_SECONDS = 1800  # the longest that one request waits, in all, for a server that asks it to
-SECRET = re.compile(
-    r"(?<=://)[^/?#@]*(?=@)|([?&;][\w.-]*(?:token|sig|signature|key|keyid|credential|password|secret|auth|jwt|hmac)=)[^&#;]*",
-    re.IGNORECASE,
-)
-
-
-def redacted(address: str) -> str:
-    """The address without its password or the tokens that sign it, so that it can be stored and printed."""
-    return SECRET.sub(lambda match: f"{match[1] or ''}***", address) if "@" in address or "=" in address else address
 
 
 class Address(str):
     """An HTTP address that is `redacted` wherever it is formatted into a message."""
 
     def __format__(self, spec: str) -> str:
-        return redacted(str(self))
+        return redacted(str(self), whole=True)
 
 
 def is_web(path: str) -> bool:
@@ -134,11 +126,11 @@ def request(address: str, start: int = 0) -> HTTPResponse:
             if not is_transient(error.code):
                 gated = error.code in (401, 403, 404) and address.startswith(f"{hub_endpoint()}/")
                 more = ", and for a private or gated dataset set HF_TOKEN on every node" if gated else ""
-                raise TigerError(f"{redacted(address)} cannot be read: {error}. Check the address{more}.") from None
+                raise TigerError(f"{Address(address)} cannot be read: {error}. Check the address{more}.") from None
             said = f"t={error.headers.get('Retry-After', '')};{error.headers.get('RateLimit', '')}"
             if not (match := re.search(r"\bt=(\d+)", said)) or waited + int(match[1]) > RATE_LIMIT_SECONDS:
                 raise
-            log.info("%s asks for a pause of %s s.", redacted(address), match[1])
+            log.info("%s asks for a pause of %s s.", f"{Address(address)}", match[1])
             waited += max(1, int(match[1]))
             time.sleep(PAUSE_SECONDS * max(1, int(match[1])))
 

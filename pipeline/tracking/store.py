@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from .. import storage
 from ..config.schema import Config
-from ..config.secrets import HIDDEN, redacted
 from ..runs.run import Run
+from ..storage.secrets import HIDDEN, redacted
 
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ...errors import TigerError
-from ...storage import streams
+from ...storage.secrets import redacted
 from .columns import CAPTION, FILE, URL, Columns, Record, among, listed, plain
 from .rows import IMAGE_SUFFIXES
 
@@ -19,6 +19,7 @@ SAMPLE_LINES = 2000  # from which the form of the file is judged
 CELL_LINES = 200  # that one quoted cell of a TSV file may take
 OVERFULL = {"more cells than the header": True}  # stands in for such a row's caption
 ADDRESS = re.compile(r"\s*https?://", re.IGNORECASE)
+FENCE = re.compile(r"\s*(`{3,}|~{3,})\w*\s*")  # around a table that was copied from Markdown
 IMAGE_NAME = re.compile(rf"[^\t]*\.({'|'.join(sorted(IMAGE_SUFFIXES))})(#\d+)?\s*$", re.IGNORECASE)
 # To a CSV reader, a caption that opens with a quote swallows the rows below it. So in a TSV file, quotes count only
 # around a whole cell, and never around both a tab and a line break.
@@ -45,6 +46,8 @@ def records(lines: Iterator[str], path: str, columns: Columns) -> Iterator[Recor
     try:
         for end, cells in _split(sample[form.start :], lines, form.separator):
             start, number = number + 1, form.start + end
+            if len(cells) == 1 and FENCE.fullmatch(cells[0]):
+                continue
             if len(cells) != width:
                 if any(cell.strip() for cell in cells[width:]):
                     yield start, cells[name], OVERFULL, {key: cells[place] for key, place in kept}
@@ -151,7 +154,7 @@ def _without_header(sample: list[str], path: str, columns: Columns) -> _Form:
 
 def _no_header(sample: list[str], path: str, columns: Columns) -> TigerError:
     first = max((_cells(line, separator) for line in sample[:1] for separator in SEPARATORS), key=len, default=[])
-    found = f"Its first row has: {listed(streams.redacted(cell) for cell in first)}."
+    found = f"Its first row has: {listed(redacted(cell, whole=True) for cell in first)}."
     if not columns.names:
         return TigerError(f"{path} has no header with the column `text` or `prompt`. {found} Add a header.")
     flag = "--url_column" if columns.usual == "url" else "--file_column"

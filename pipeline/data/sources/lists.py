@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from ...errors import TigerError
-from ...storage import streams
+from ...storage.secrets import redacted
 from . import folders, parquet
 from .columns import Columns, Record, captions_in
 from .pairing import is_image
@@ -103,7 +103,7 @@ class Links:
         for number, (_, url, cell, fields) in zip(self.numbers, self.records, strict=True):
             url, captions = url.strip() if isinstance(url, str) else "", captions_in(cell)
             fault = "malformed row" if captions is None else None
-            source, texts = streams.redacted(url), real_captions(captions or ())
+            source, texts = redacted(url, whole=True), real_captions(captions or ())
             yield Row(source, texts, None, url=url, number=number, fault=fault, fields=fields)
 
 
