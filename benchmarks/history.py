@@ -43,10 +43,11 @@ def measure(root: str, times: int) -> dict[str, float]:
         storage.write(path, data)
     seconds = {}
     for after in ("kill", "stop"):  # resuming joins the parts, as a job that stops does
-        began = time.perf_counter()
+        began, spent = time.perf_counter(), time.process_time()
         assert len(history_until(run, checkpoint)) == checkpoint.record["history"]["bytes"]
         History(run, checkpoint)
-        seconds[f"seconds_to_resume_after_a_{after}"] = round(time.perf_counter() - began, 1)
+        seconds[f"seconds_to_resume_after_a_{after}"] = round(time.perf_counter() - began, 2)
+        seconds[f"cpu_seconds_to_resume_after_a_{after}"] = round(time.process_time() - spent, 2)
     storage.remove(run.root)
     return {"times": times, "history_bytes": history.size, **traffic, **seconds}
 

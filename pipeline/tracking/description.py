@@ -49,7 +49,10 @@ def describe(
     lines += ["What has happened:", _plain(events)] if events else []
     lines += [f"![The newest grid]({grid})"] if grid else []
     lines += ["To generate an image:", f"```python\n{snippet}\n```"] if snippet else []
-    lines.append("Curves are under **Model metrics**, and the grid of each checkpoint under **Artifacts**, in `grids`.")
+    lines.append(
+        "Curves are under **Model metrics**, and the grid of each checkpoint under **Artifacts**, in `grids`. The "
+        "`samples` chart pages through the grids: under **Configure** in its menu, turn off **Show run parameters**."
+    )
     return "\n\n".join(lines)
 
 
