@@ -6,6 +6,7 @@ from .. import storage
 from ..errors import TigerError
 from .sources import text
 from .sources.columns import Columns, captions_in
+from .sources.delimited import FENCE
 from .sources.rows import real_captions
 from .sources.tables import JSON_START, read_records, table_kind
 
@@ -16,7 +17,7 @@ def read_prompts(path: str) -> list[str]:
         raise TigerError(f"There is no file {path}. Name a file with one prompt a line.")
     content = "" if table_kind(path) else text.decoded(storage.read(path), path)
     if not table_kind(path) and not JSON_START.match(content):
-        prompts = [line.strip() for line in io.StringIO(content, newline=None)]
+        prompts = [line.strip() for line in io.StringIO(content, newline=None) if not FENCE.fullmatch(line)]
     else:
         prompts = []
         for line, _, cell, _ in read_records(path, Columns((), "text")):

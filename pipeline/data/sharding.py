@@ -1,4 +1,4 @@
-"""Shards a whole source on Ray: one task a part, resumably, with the manifest written last."""
+"""Shards a whole source: one task a part, resumably, with the manifest written last."""
 
 import logging
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ from .sources import lists
 from .sources.rows import Part
 
 log = logging.getLogger(__name__)
+FEW_PARTS = 4  # that are downloaded, or copied without their placeholders, on threads sooner than on a new Ray
 
 
 def shard(work: Plan, retry: bool = True) -> dict[str, Any]:
@@ -61,8 +62,8 @@ def _write_parts(work: Plan, done: dict[str, Receipt]) -> None:
     _clear_unfinished(work, done, [*work.digests, *retries])
     if not (left := len(work.digests.keys() - done.keys()) + len(retries)):
         return
-    # A download mostly waits, so two share a processor.
-    pool, fetching = cluster.TaskPool(left, cpus=0.5 if work.source.downloads else 1), work.options.fetching
+    fetching = work.options.fetching
+    pool = _download_pool(left, fetching.per_host) if work.source.downloads else cluster.TaskPool(left)
     options = replace(work.options, fetching=replace(fetching, per_host=max(1, fetching.per_host // pool.size)))
     lookup = work.table.build(f"{work.out}/index/captions") if work.table else None
     if retries:
@@ -84,6 +85,19 @@ def _write_parts(work: Plan, done: dict[str, Receipt]) -> None:
                 manifest.check_yield(work, [receipt])
             elif receipt.name in work.digests and samples < fetching.min_yield * rows:
                 manifest.check_yield(work, list(done.values()))
+
+
+def _download_pool(parts: int, per_host: int) -> cluster.TaskPool:
+    """A download mostly waits, so two share a processor. Each needs a connection to a host, which limits them."""
+    pool = cluster.TaskPool(parts, cpus=0.5, small=parts <= FEW_PARTS, most=per_host)
+    if pool.size < pool.room:
+        log.warning(
+            "%d tasks download at once, so that no host gets more connections than --per_host. "
+            "If the hosts can bear it, --per_host %d uses all the CPUs.",
+            pool.size,
+            pool.room,
+        )
+    return pool
 
 
 def _jobs(work: Plan, done: set[str], retries: list[str], failing: np.ndarray) -> Iterator[tuple[Part, str, str, bool]]:
@@ -118,7 +132,8 @@ def _clear_unfinished(work: Plan, done: dict[str, Receipt], names: list[str]) ->
 def _take_out(out: str, unwanted: np.ndarray, marks: dict[str, np.ndarray], done: dict[str, Receipt]) -> None:
     kept = {name: len(part) - placeholders.among(part, unwanted).sum() for name, part in marks.items()}
     if names := [(name,) for name in marks if done[name].stale or done[name].samples > kept[name]]:
-        receipts = cluster.TaskPool(len(names)).each(partial(placeholders.take_out, out, unwanted), names)
+        pool = cluster.TaskPool(len(names), small=len(names) <= FEW_PARTS)
+        receipts = pool.each(partial(placeholders.take_out, out, unwanted), names)
         with Progress("Taking placeholders out", "shard", len(names)) as progress:
             for count, receipt in enumerate(receipts, start=1):
                 done[receipt.name] = receipt

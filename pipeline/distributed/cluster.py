@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from itertools import islice, starmap
 from multiprocessing.pool import ThreadPool
@@ -88,6 +88,7 @@ def private_environment() -> dict[str, str]:
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps it on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that would have nothing to watch
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         **loopback_collectives(),
@@ -119,28 +120,44 @@ def get(reference: Any) -> Any:
 
 
 class TaskPool:
-    """The workers for a number of jobs: Ray's, or this process alone where starting a Ray would gain nothing."""
+    """The workers for a number of jobs: Ray's, or this process's threads where starting a Ray would gain nothing."""
 
-    def __init__(self, jobs: int, cpus: float = 1, small: bool = False) -> None:
-        self.cpus, self.ray = cpus, None
+    def __init__(self, jobs: int, cpus: float = 1, small: bool = False, most: int | None = None) -> None:
+        """With `most`, no more jobs than that run at once, and `size` stays the limit though the cluster grows."""
+        self.cpus, self.ray, self.fixed = cpus, None, bool(most)
         nodes = [cores()]
         if "RAY_ADDRESS" in os.environ or (jobs > 1 and not small):
             self.ray = connect()
             nodes = [int(node["Resources"].get("CPU", 0)) for node in self.ray.nodes() if node["Alive"]]
-        self.size = max(1, min(jobs, int(sum(nodes) / cpus))) if self.ray else 1  # jobs at once
+        self.room = max(1, min(jobs, int(sum(nodes) / cpus)))  # jobs that would fit at once
+        self.size = min(self.room, most or self.room)  # jobs that run at once
         self.threads = max(1, min(MAX_THREADS, max(nodes), sum(nodes) // self.size))  # for each
 
     def each(self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Generator[T, None, None]:
         """Yields results as they come. After a failure it waits for the running jobs, so that none is left writing."""
-        if not (ray := self.ray):
+        if self.ray:
+            yield from self._on_ray(self.ray, function, iter(jobs))
+        elif self.size == 1:
             yield from starmap(function, jobs)
-            return
-        task, shared = ray.remote(num_cpus=self.cpus)(_call), ray.put(function)
-        jobs, pending = iter(jobs), list[Any]()
+        else:
+            with ThreadPool(self.size) as pool:  # whose threads, unlike an executor's, do not hold up Ctrl-C
+                try:
+                    yield from pool.imap_unordered(lambda job: function(*job), jobs)
+                except (Exception, GeneratorExit):
+                    pool.terminate()
+                    pool.join()
+                    raise
+
+    def _on_ray(self, ray: Any, function: Callable[..., T], jobs: Iterator[tuple[Any, ...]]) -> Iterator[T]:
+        # Ray would fill one node first, and a few jobs' threads would then share its cores.
+        strategy = "SPREAD" if self.size < self.room else "DEFAULT"
+        task, shared = ray.remote(num_cpus=self.cpus, scheduling_strategy=strategy)(_call), ray.put(function)
+        pending = list[Any]()
         try:
             while True:
-                room = 2 * max(1, int(ray.cluster_resources().get("CPU", 0) / self.cpus)) - len(pending)
-                pending += [task.remote(shared, *job) for job in islice(jobs, max(room, 0))]
+                slots = max(1, int(ray.cluster_resources().get("CPU", 0) / self.cpus))
+                wanted = (self.size if self.fixed else 2 * slots) - len(pending)
+                pending += [task.remote(shared, *job) for job in islice(jobs, max(wanted, 0))]
                 if not pending:
                     return
                 (ready,), pending = ray.wait(pending)

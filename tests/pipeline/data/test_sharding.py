@@ -89,7 +89,7 @@ def test_a_source_without_captions_says_so_and_can_be_mended(tmp_path):
 
 def test_one_process_and_ray_write_the_same_bytes(tmp_path, monkeypatch):
     on_ray, pool = shard(put(tmp_path / "in", TARS), tmp_path / "ray"), cluster.TaskPool
-    monkeypatch.setattr(cluster, "TaskPool", lambda jobs, **options: pool(jobs, small=True))
+    monkeypatch.setattr(cluster, "TaskPool", lambda jobs, **options: pool(jobs, small=True, most=2))
     assert contents(shard(tmp_path / "in", tmp_path / "alone")) == contents(on_ray)
 
 
@@ -106,6 +106,7 @@ def test_a_killed_job_resumes_without_redoing_finished_shards(web, tmp_path):
     wait_until(lambda: len(list(out.glob("index/0*.json"))) == 2 and list(out.glob("000002*")))
     workers = psutil.Process(job.pid).children(recursive=True)
     job.kill()
+    job.join()  # or the next job may find its claim alive, and wait
     for process in workers:
         with suppress(psutil.NoSuchProcess):
             process.kill()
