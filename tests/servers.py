@@ -140,6 +140,7 @@ def ray_head(folder, cpus, jobs=False):
     environment = {**os.environ, **cluster.private_environment(), "HOME": cluster.private_home(folder), "HF_HOME": hub}
     environment["PYTHONUNBUFFERED"] = "1"
     environment |= {"PATH": f"{BIN}:{os.environ['PATH']}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+    environment["RAY_raylet_start_wait_time_s"] = "120"  # other clusters may be starting on the same cores
     # So that a lost node is noticed in seconds.
     environment |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "4"}
     command = [BIN / "ray", "start", "--head", "--block", "--node-ip-address", "127.0.0.1", "--num-cpus", cpus]

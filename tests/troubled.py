@@ -1,18 +1,18 @@
 """Loss terms that upset training, or report on the process that they run in."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 
 def diverging(generated):
-    """NaN until the run `$TROUBLED_RUN` has been rescued. Then it dawdles, to leave the CPU to what a test awaits."""
+    """NaN until the run `$TROUBLED_RUN` has been rescued. Then it dawdles on Ray, to spare the CPU."""
     if not Path(os.environ["TROUBLED_RUN"], "abandoned").exists():
         return generated.score * torch.nan
-    time.sleep(0.3 * dist.is_initialized())
+    time.sleep(0.3 * ("ray" in sys.modules))
     return generated.score
 
 

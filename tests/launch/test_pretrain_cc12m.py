@@ -21,7 +21,10 @@ def test_a_submitted_job_on_s3_shards_trains_with_plugins_on_two_workers_scores_
     run = f"{bucket}/run"
     flags = [*SHORT, PLUGIN, *PROBES, "--source", f"{bucket}/cc12m", "--eval_source", f"{bucket}/coco", "--run", run]
     flags += ["--parallel.workers", 2, "--parallel.backend", "deepspeed"]
-    own = ["--runtime-env-json", '{"env_vars": {"OMP_WAIT_POLICY": "ACTIVE"}}']
+    own = [
+        "--runtime-env-json",
+        '{"env_vars": {"OMP_WAIT_POLICY": "ACTIVE", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "1"}}',
+    ]
     with ray_head(tmp_path, cpus=2, jobs=True) as (environment, _):
         submit = [BIN / "ray", "job", "submit", *own, "--working-dir", ".", "--", "launch/pretrain_cc12m.py"]
         output = run_process(*submit, *flags, env=environment, cwd=ROOT).stdout

@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.forking import exit_codes, fork_tiger
-from tests.making import SHORT, contents, logged, put, sample_tar, shard, tiger, wait_until
+from tests.making import SHORT, contents, logged, put, sample_tar, shard, wait_until
 from tests.servers import kill_tree, ray_head, ray_node
 from tests.tracked import history
 from tiger_gan import TigerError
@@ -103,8 +103,8 @@ def test_a_job_is_rescued_grows_outlives_a_worker_and_a_node_and_saves_on_term(s
     folder, log = tmp_path / "run", tmp_path / "log"
     monkeypatch.setenv("TROUBLED_RUN", str(folder))
     run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--train.steps", 9999]
-    command += ["--losses.mine.function", "tests.troubled:diverging", "--run"]
-    elastic = ["--parallel.workers", 2, "--parallel.min_workers", 1, "--parallel.backend", "fsdp"]
+    command += ["--losses.mine.function", "tests.troubled:diverging", "--parallel.backend", "fsdp", "--run"]
+    elastic = ["--parallel.workers", 2, "--parallel.min_workers", 1]
 
     def sizes():
         return [int(line.split()[1]) for line in log.read_text().splitlines() if line.startswith("Starting")]
@@ -142,7 +142,8 @@ def test_a_job_is_rescued_grows_outlives_a_worker_and_a_node_and_saves_on_term(s
     found = history(client, *client.search_runs(["1"], "attributes.run_name = 'run'"), "loss/d")
     steps = list(range(1, run.latest_step() + 1))
     assert [step for step, _ in found] == [record["step"] for record in logged(folder)] == steps
-    # A GAN magnifies rounding, so only the first steps can be held to the single process's.
-    tiger(*command, tmp_path / "whole", "--train.steps", 10, "--train.reseed", 1)
+    assert exit_codes([fork_tiger(*command, tmp_path / "whole", "--train.steps", 10, "--train.reseed", 1)]) == [0]
     whole = [record["loss/d"] for record in logged(tmp_path / "whole")]
+    assert [loss for _, loss in found[:3]] == whole[:3]  # one worker took these
+    # A GAN magnifies rounding, so only the first steps can be held to the single process's.
     assert [loss for _, loss in found[:10]] == pytest.approx(whole, rel=1e-3)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pytest
 
 from tests.checks import checksums
-from tests.making import SHORT, contents, run_process, tiger
+from tests.making import SHORT, contents, run_process, shard, tiger
 from tests.servers import need
 from tiger_gan.pipeline import storage
 from tiger_gan.pipeline.data.sources.locate import locate
@@ -101,9 +101,10 @@ def test_a_public_bucket_is_read_without_credentials_as_the_refusal_says(web, tm
 def test_a_job_on_s3_gives_the_local_result(bucket, images, shards, trained):
     for name, data in contents(images).items():
         storage.write(f"{bucket}/in/{name}", data)
-    tiger("pretrain", *SHORT, "--source", f"{bucket}/in", "--run", f"{bucket}/run", "--train.steps", 3)
-    assert storage.read(f"{bucket}/run/shards/manifest.json") == (shards / "manifest.json").read_bytes()
-    tiger("train", *SHORT, "--data", f"{bucket}/run/shards", "--run", f"{bucket}/run")
+    command = ("train", *SHORT, "--data", shard(f"{bucket}/in", f"{bucket}/shards"), "--run", f"{bucket}/run")
+    tiger(*command, "--train.steps", 3)
+    assert storage.read(f"{bucket}/shards/manifest.json") == (shards / "manifest.json").read_bytes()
+    tiger(*command)
     assert checksums(f"{bucket}/run") == checksums(trained)
     lines = storage.read(f"{bucket}/run/metrics.jsonl").splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4, 5, 6]

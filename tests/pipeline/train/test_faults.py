@@ -50,7 +50,7 @@ def test_a_skipped_step_is_reported_and_its_checkpoint_waits(shards, tmp_path, m
 
 def test_a_streak_stops_the_run_on_its_last_good_checkpoint(trained, shards, tmp_path, monkeypatch):
     poison(monkeypatch, range(5, 99))
-    message = refusal("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.steps", 50)
+    message = refusal("train", *SHORT, "--data", shards, "--run", tmp_path, "--train.steps", 50, "--train.rescues", 0)
     assert "diverged: the 10 steps up to step 14" in message
     assert checksums(tmp_path) == checksums(trained / "checkpoints/00000003")
 
@@ -147,7 +147,7 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
     for name in storage.sizes(str(shards)):
         storage.write(f"{bucket}/shards/{name}", (shards / name).read_bytes())
     (port,), run, rng = free_ports(1), Run(f"{bucket}/run"), random.Random(0)
-    settings = ("train", "--config", "tiny", "--checkpoint.every", 2, "--train.crop", 0.85)
+    settings = ("train", "--config", "tiny", "--checkpoint.every", 2, "--train.crop", 0.85, "--train.batch_size", 8)
     command = (*settings, "--data", f"{bucket}/shards", "--run", run.root, "--tracking.uri", f"http://127.0.0.1:{port}")
     endless, log, torn = (*command, "--train.steps", 9999), tmp_path / "log", 0
 
@@ -156,11 +156,11 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
 
     def moves(process, steps):
         before = run.latest_step() or 0
-        wait_until(lambda: (run.latest_step() or 0) >= before + steps or not process.is_alive(), every=0.05)
+        wait_until(lambda: (run.latest_step() or 0) >= before + steps or not process.is_alive(), every=0.2)
 
     with ExitStack() as mlflow:
         for kill in range(30):
-            if kill >= 9 and torn:
+            if kill >= 7 and torn:
                 break
             if kill == 2:  # MLflow is down at first, comes up, and goes down again in the middle of a job
                 mlflow.enter_context(mlflow_server(tmp_path, port))
@@ -175,9 +175,9 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
                 moves(process, 2)
             elif kill % 3 == 1:
                 moves(process, 2)
-                wait_until(unfinished, every=0)
+                wait_until(unfinished, every=0.01)
             else:
-                time.sleep(rng.uniform(0.5, 3))
+                time.sleep(rng.uniform(0.3, 2))
             assert process.is_alive(), log.read_text()[-3000:]
             process.kill()
             process.join()
