@@ -27,6 +27,7 @@ from ..data.sharding import shard
 from ..data.shards import Shards
 from ..distributed.launcher import join_world
 from ..distributed.ranks import best_device
+from ..errors import TigerError
 from ..evaluate.extractors import load_extractor
 from ..evaluate.inception import random_inception
 from ..evaluate.selection import load_metrics
@@ -70,6 +71,8 @@ def write_photographs(folder: Path, count: int) -> None:
 
 class Stages:
     def __init__(self, config: Config, folder: Path) -> None:
+        if config.family != "gan":
+            raise TigerError("`tiger bench` times GANs only. A short run logs any model's speed.")
         self.config, self.folder, self.device = with_random_networks(config), folder, best_device()
         self.on_gpu = self.device.type == "cuda"
 

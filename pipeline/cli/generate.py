@@ -5,10 +5,11 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from .. import storage
+from ..config.schema import Config
 from ..data.prompts import read_prompts
 from ..errors import TigerError
 from ..runs.run import find_checkpoint
@@ -20,6 +21,7 @@ FRAME_MILLISECONDS = 60
 
 def generate(args: Namespace) -> None:
     prompts = [*args.prompts, *(read_prompts(args.prompt_file) if args.prompt_file else ())]
+    prompts = prompts or [""] * bool(args.image)
     count, out = len(prompts) * args.count, storage.resolve(args.out)
     if not prompts:
         raise TigerError("There is no prompt. Give some, or a file of them with --prompts.")
@@ -33,16 +35,26 @@ def generate(args: Namespace) -> None:
         raise TigerError(f"One command can write {MAX_FILES:,} images, not {count:,}. Ask for fewer.")
     wanted = [(prompt, args.seed + i) for prompt in prompts for i in range(args.count)]
     checkpoint = find_checkpoint(args.model)
+    _check_family(args, checkpoint.config, prompts)
+    import numpy as np
+
     from ..data.grid import captioned_grid, png
     from ..inference.sampler import Tiger
+    from ..inference.vq_sampler import VqSampler
 
     tiger, taken = Tiger.load(checkpoint.path), set(storage.names(out))
-    truncation = args.truncation or tiger.truncation
+    truncation, more_notes = args.truncation or tiger.truncation, {}
+    if isinstance(tiger, VqSampler) and (steps := args.steps or tiger.steps):
+        tiger.steps, more_notes = steps, {"steps": str(steps)}
+    images = tiger.arrays(prompts, args.seed, args.count, truncation)
+    if isinstance(tiger, VqSampler) and args.image:
+        image, mask = _image_and_mask(args, tiger.config.model.size)
+        images = (np.asarray(tiger.inpaint(image, mask, prompt, seed, truncation)) for prompt, seed in wanted)
 
     def save(image: Image.Image, stem: str, prompt: str, seed: str, **options: Any) -> None:
         taken.add(name := storage.unused_name(taken, stem, ".png"))
         notes = {"prompt": prompt, "seed": seed, **({"truncation": str(truncation)} if truncation else {})}
-        storage.write(f"{out}/{name}", png(image, pnginfo=_text(notes), **options))
+        storage.write(f"{out}/{name}", png(image, pnginfo=_text(notes | more_notes), **options))
         print(f"{out}/{name}", flush=True)
 
     together = json.dumps(prompts, ensure_ascii=False), json.dumps(list(range(args.seed, args.seed + args.count)))
@@ -50,14 +62,36 @@ def generate(args: Namespace) -> None:
         first, *rest = tiger.interpolate(wanted, args.frames, truncation)
         save(first, "interpolation", *together, save_all=True, append_images=rest, duration=FRAME_MILLISECONDS)
     elif args.grid:
-        images = list(tiger.arrays(prompts, args.seed, args.count, truncation))
-        save(captioned_grid(prompts, images, columns=max(1, 8 // args.count)), "grid", *together)
+        save(captioned_grid(prompts, list(images), columns=max(1, 8 // args.count)), "grid", *together)
     else:
-        for (prompt, seed), pixels in zip(
-            wanted, tiger.arrays(prompts, args.seed, args.count, truncation), strict=True
-        ):
+        for (prompt, seed), pixels in zip(wanted, images, strict=True):
             stem = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "picture"
             save(Image.fromarray(pixels), f"{stem}_seed{seed}", prompt, str(seed))
+
+
+def _check_family(args: Namespace, config: Config, prompts: list[str]) -> None:
+    if not config.vq and (flags := [flag for flag in ("steps", "image", "mask") if getattr(args, flag)]):
+        raise TigerError(f"--{flags[0]} is for VQ-Diffusion, which this model is not. Leave it out.")
+    if bool(args.image) != bool(args.mask):
+        raise TigerError("Inpainting takes both --image and --mask.")
+    if config.vq and not config.vq.text and any(prompts):
+        raise TigerError('This model was trained without text, as vq.text is false. Give "" as the prompt.')
+
+
+def _image_and_mask(args: Namespace, size: int) -> list[Image.Image]:
+    """Their central squares, at the model's size. What is transparent in a mask counts as white."""
+    from ..data.images import decode
+    from ..data.sources.rows import Rejected, Row
+
+    images = []
+    for path in (args.image, args.mask):
+        try:
+            images.append(decode(Row(path, ("",), storage.read(storage.resolve(path)))))
+        except Rejected as reason:
+            raise TigerError(f"{path} cannot be used ({reason}). Name a PNG or JPEG file.") from None
+    if images[0].size != images[1].size:
+        raise TigerError(f"The image is {images[0].size} and the mask is {images[1].size}. Make them the same size.")
+    return [ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS) for image in images]
 
 
 def _text(notes: dict[str, str]) -> PngInfo:

@@ -21,6 +21,7 @@ from .documents import parse_yaml
 from .schema import Config, flatten
 from .secrets import redacted
 from .sections import Loss, Pixels, Text
+from .vq import Vq, Vqvae
 
 RECIPES, TABLES = (
     {path.stem: str(path) for path in sorted(Path(__file__).parents[2].glob(f"{folder}/*.yaml"))}
@@ -190,7 +191,7 @@ def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 def all_keys() -> list[str]:
     """With those of the sections that are off by default."""
-    sections: dict[str, Any] = {"text": Text, "pixels": Pixels, "losses.NAME": Loss}
+    sections: dict[str, Any] = {"text": Text, "pixels": Pixels, "losses.NAME": Loss, "vq": Vq, "vqvae": Vqvae}
     optional = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
     return [key for key in Config().flat() if key not in sections] + optional
 

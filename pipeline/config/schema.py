@@ -12,6 +12,7 @@ from pydantic import (
 from ..errors import TigerError
 from .evaluation import Eval
 from .sections import Checkpoints, Heads, Loss, Model, Parallel, Pixels, Section, Text, Tower, Tracking, Train
+from .vq import Vq, Vqvae, check_applicable
 
 # Keys that leave the mathematics as it is, so that a run can be resumed with other values.
 MAY_CHANGE = (
@@ -58,6 +59,8 @@ class Config(Section):
     pixels: Pixels | None = None
     heads: Heads = Heads()
     losses: dict[Name, Loss | None] = {}
+    vq: Vq | None = None  # with it, the model is VQ-Diffusion
+    vqvae: Vqvae | None = None  # with it, the model is a tokenizer for that
     train: Train = Train()
     checkpoint: Checkpoints = Checkpoints()
     parallel: Parallel = Parallel()
@@ -88,11 +91,22 @@ class Config(Section):
     def _complete(self) -> Self:
         if not self.text and not self.towers.get("clip"):
             raise ValueError("towers should include `clip`, which also encodes the captions")
+        if self.family != "gan":
+            check_applicable(self.family, self.flat(), Config().flat())
+            if self.vq:
+                self.vq.check_sampling(self.eval.truncation, self.eval.sampling_steps)
+            return self
+        if self.eval.sampling_steps:
+            raise ValueError("eval.sampling_steps does not apply to a GAN, which takes one step")
         if self.text and self.train.clip_weight:
             raise ValueError("the CLIP loss needs CLIP's own text encoder, so with `text` set train.clip_weight to 0")
         if not self.heads_used:
             raise ValueError("nothing judges the images: give a tower a weight, or set pixels.weight")
         return self
+
+    @property
+    def family(self) -> str:
+        return "vq" if self.vq else "vqvae" if self.vqvae else "gan"
 
     @property
     def step_seed(self) -> int:
@@ -103,6 +117,8 @@ class Config(Section):
     def used_towers(self) -> dict[str, Tower]:
         """Those that see images: for a head, or for the CLIP loss."""
         towers = {name: tower for name, tower in self.towers.items() if tower}
+        if self.family != "gan":  # a tokenizer's perceptual loss
+            return {name: tower for name, tower in towers.items() if self.vqvae and tower.weight}
         return {name: t for name, t in towers.items() if t.weight or (name == "clip" and self.train.clip_weight)}
 
     @property
@@ -111,6 +127,8 @@ class Config(Section):
 
     @property
     def heads_used(self) -> list[str]:
+        if self.family != "gan":
+            return []
         return [name for name, tower in self.used_towers.items() if tower.weight] + ["pixels"] * bool(self.pixels)
 
     @property
@@ -129,6 +147,7 @@ class Config(Section):
         """Returns the config without the paths, servers and captions of where it was trained."""
         private = {"inception", "statistics", "prompts", "cache", "workers", "gpus"}
         tree = self.model_dump(exclude={"parallel": True, "tracking": True, "eval": private, "train": {"start_from"}})
+        tree["vq"] = self.vq and tree["vq"] | {"tokenizer": None, "subfolder": None}  # it is among the weights
         return self.model_validate({**tree, "text": self.text and {"weights": None, "vocabulary": None}})
 
     def flat(self) -> dict[str, Any]:

@@ -19,7 +19,12 @@ def steps_left(config: Config, run: Run) -> int:
 
 
 def needs_gpu(config: Config, run: Run) -> bool:
-    work = steps_left(config, run) * config.train.batch_size * (config.model.size * config.model.width) ** 2
+    square = config.model.width**2  # of the generator that costs about as much
+    if config.vq:
+        square = config.vq.blocks * config.vq.width**2 // 500
+    elif config.vqvae:
+        square = 3 * config.vqvae.widths[0] ** 2
+    work = steps_left(config, run) * config.train.batch_size * config.model.size**2 * square
     return config.train.device != "cpu" and work > MAX_CPU_WORK
 
 

@@ -71,6 +71,8 @@ class Preflight:
         if config.parallel.backend == "deepspeed":
             engine_config(config, size)
         if self.inputs.eval_source or self.inputs.options.hold_out:
+            if config.vqvae:
+                raise TigerError("A tokenizer generates nothing to score. Train it with `tiger train`, on shards.")
             config.check_retrieval()
         return f"{train.steps:,} steps of {train.batch_size} at {config.model.size} px, with {config.parallel.backend}"
 
@@ -79,6 +81,8 @@ class Preflight:
         self.run.check(self.config)
         if (step := self.run.latest_step()) is not None:
             return f"resumes from step {step:,}"
+        if self.config.vq and not (self.config.vq.tokenizer or self.config.train.start_from):
+            raise TigerError("vq.tokenizer is missing. Name a run of the recipe vq_tokenizer, or a diffusers VQModel.")
         return f"starts from {check_start(self.config).path}" if self.config.train.start_from else "a new run"
 
     def check_source(self) -> str:

@@ -22,6 +22,8 @@ def scoring_roles(config: Config) -> list[str]:
 def weight_sources(config: Config, scoring: bool) -> frozenset[str]:
     """What names the weights that come from files. Random ones cannot be missing."""
     names = tower_names(config) | ({repr(config.text)} if config.text else set())
+    if config.vq and config.vq.tokenizer not in (None, "random"):
+        names.add(f"{config.vq.tokenizer} {config.vq.subfolder}")
     for role in scoring_roles(config) if scoring else ():
         inception = f"inception {config.eval.protocol} {config.eval.inception}"
         names.add(inception if role == "inception" else getattr(config.eval, role).name)
@@ -30,9 +32,12 @@ def weight_sources(config: Config, scoring: bool) -> frozenset[str]:
 
 def load_towers(config: Config, run: Run) -> str:
     """Loads the towers and the text encoder, holds them to the run's checkpoint, and returns names and digests."""
+    from ..networks.vq import load_tokenizer, tokenizer_identity
     from ..train.loop import frozen_and_state, starting_point
 
-    frozen, _ = frozen_and_state(config, *starting_point(config, run))
+    frozen, state = frozen_and_state(config, *starting_point(config, run))
+    if config.vq and config.vq.tokenizer and not state:
+        frozen.identities["tokenizer"] = tokenizer_identity(load_tokenizer(config.vq))
     return ", ".join(f"{role} {known['name']} ({known['sha256'][:8]})" for role, known in frozen.identities.items())
 
 

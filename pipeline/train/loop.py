@@ -135,7 +135,7 @@ def frozen_and_state(
     frozen = load_frozen(config, load_text(start) if "text" in start.record["sha256"] else None)
     state = latest.state() if latest else first_state(start, config, frozen.text.dim)
     for name, recorded in start.record["towers"].items():
-        if name == "clip.text" or "heads" in state:
+        if name == "clip.text" or "heads" in state or (latest and name in frozen.identities):
             check_identity(frozen.identities[name], recorded)
     return frozen, state
 

@@ -60,7 +60,7 @@ class Recorder:
             "data": {"fingerprint": shards.fingerprint, "origin": shards.origin, "samples": shards.distinct},
             "fast_path": asdict(path),
         }
-        self.extras = frozen.to_store
+        self.extras, self.shards, self.family = frozen.to_store, shards, family_of(config)
         self.frozen_parameters = sum(
             p.numel() for network in (frozen.text, frozen.towers) for p in network.parameters()
         )
@@ -88,8 +88,11 @@ class Recorder:
         fault = None
         if self.ranks.rank == 0:
             self._wait()  # so that copies of the state cannot pile up
-            images = grid_images(self.config, state["ema"], self.text, self.ranks.device, self.prompts)
-            if not (fault := self._collapse(state["generator"], step)):
+            if self.family.grid:
+                self.prompts, images = self.family.grid(self.config, state["ema"], self.shards, self.ranks.device)
+            else:
+                images = grid_images(self.config, state["ema"], self.text, self.ranks.device, self.prompts)
+            if not (fault := self._collapse(state["generator"], step) if self.family.can_collapse else None):
                 self._later(self._save, state, images, step, self.spread)
         if fault := self.ranks.gather(fault)[0]:
             raise Setback(fault)

@@ -1,11 +1,12 @@
 """Fine-tuning: a run that starts from another model's weights, at its size or a larger one."""
 
+import re
 from typing import TYPE_CHECKING
 
 from ..config.changes import at
 from ..config.recipes import with_flags, with_values
 from ..config.schema import Config
-from ..config.sections import Model
+from ..config.vq import applies
 from ..errors import TigerError
 from ..runs.checkpoint import Checkpoint
 from ..runs.run import find_checkpoint
@@ -21,6 +22,8 @@ AT_MOST = {
     "train.log_every": 20,
     "checkpoint.every": 500,
 }
+# What gives the weights their meaning.
+INHERITED = r"(model|vqvae)\..*|vq\.(?!(tokenizer|subfolder|caption_dropout|aux_weight|weight_decay)$).*"
 NOT_INHERITED = [
     f"train.{key}" for key in ("warmup_steps", "decay", "decay_start", "decay_steps", "decay_to", "reseed")
 ]
@@ -35,33 +38,42 @@ def tuning_config(model: str, flags: list[str]) -> Config:
         update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation, "losses": {}, "changes": ()}
     )
     config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED})
-    limits = [f"--{key}={min(config.flat()[key], most)}" for key, most in AT_MOST.items()]
+    if config.vq:  # the model has its tokenizer with it, and must not name a path
+        config = with_values(config, {"vq.tokenizer": None, "vq.subfolder": None})
+    keys = [key for key in AT_MOST if config.family == "gan" or applies(key, config.family)]
+    limits = [f"--{key}={min(config.flat()[key], AT_MOST[key])}" for key in keys]
     tuning = with_flags(config, [*limits, f"--train.start_from={model}", *flags])
-    return with_values(tuning, _grown(config.model, tuning.model.size))
+    return with_values(tuning, _grown(config, tuning.model.size))
 
 
-def _grown(model: Model, size: int) -> dict[str, int]:
-    """The settings with which a generator of `size` px takes over the weights of `model`."""
-    return {"model.size": size, "model.grown_from": model.grown_from or model.size} if size > model.size else {}
+def _grown(start: Config, size: int) -> dict[str, int]:
+    """The settings with which a GAN's generator of `size` px takes over the weights of a smaller one."""
+    model, grows = start.model, size > start.model.size and start.family == "gan"
+    return {"model.size": size, "model.grown_from": model.grown_from or model.size} if grows else {}
 
 
 def check_start(config: Config) -> Checkpoint:
     assert config.train.start_from
     start = find_checkpoint(config.train.start_from)
-    grown = _grown(start.config.model, config.model.size)
+    if start.config.family != config.family:
+        raise TigerError(f"{start.path} is of another model family than this config. Start from one of the same.")
+    grown = _grown(start.config, config.model.size)
     if grown and config.model.grown_from != (size := grown["model.grown_from"]):
         raise TigerError(f"{start.path} is a smaller model. To grow it, add --model.grown_from {size}.")
-    theirs, ours = with_values(start.config, grown).model.model_dump(), config.model.model_dump()
-    if keys := [key for key in ours if ours[key] != theirs[key]]:
-        raise TigerError(
-            f"model.{keys[0]} is {theirs[keys[0]]} in {start.path} and {ours[keys[0]]} here. Make them equal."
-        )
+    theirs, ours = with_values(start.config, grown).flat(), config.flat()
+    if keys := [key for key in ours if re.fullmatch(INHERITED, key) and ours[key] != theirs[key]]:
+        raise TigerError(f"{keys[0]} is {theirs[keys[0]]} in {start.path} and {ours[keys[0]]} here. Make them equal.")
     return start
 
 
 def first_state(start: Checkpoint, config: Config, sentence_dim: int) -> "dict[str, Tensors]":
     """The averaged generator and a new optimizer; and the heads, where it has them for the same towers."""
     ema = start.tensors("ema")
+    if config.vq and config.vq.tokenizer:
+        from ..networks.vq import load_tokenizer, tokenizer_identity
+
+        if tokenizer_identity(load_tokenizer(config.vq)) != start.record["towers"]["tokenizer"]:
+            raise TigerError(f"{start.path} was trained with another tokenizer, and has it. Set vq.tokenizer to null.")
     if config.model.size > start.config.model.size:
         ema = _fresh_generator(config, sentence_dim) | ema
     state = {"generator": ema, "ema": ema}
