@@ -9,19 +9,20 @@ vq:
   conv: true
   expansion: 1
   text_blocks: 1 # all 12 of CLIP's would cost more than the rest of the step
+  timesteps: 25
   mask_rate: 0.9
+  aux_weight: 0.05 # the KL alone dwells on the early timesteps, where the caption hardly matters
 train:
-  steps: 3000
+  steps: 2400
   batch_size: 16
   lr_g: 2e-3
   warmup_steps: 50
-  decay_start: 1500
-  decay_steps: 1500
+  decay_start: 1400
+  decay_steps: 1000
   ema_half_life: 2000
 checkpoint:
-  every: 1000
+  every: 600
 eval:
-  sampling_steps: 25
   samples: 500
   metrics: [fd_dinov2, precision, recall, diversity, clip_score]
   dino: {name: vit_small_patch14_dinov2.lvd142m, size: 112}

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-
-OVERSHOOT_WEIGHT = 0.25
 
 
 class Tokenizer(nn.Module):
@@ -42,11 +41,17 @@ class Autoencoder(nn.Module):
         self.spacing = nn.Buffer(2 / (torch.tensor(levels)[:, None, None] - 1), persistent=False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The reconstructions of images in [-1, 1], and a penalty on latents that leave the lattice."""
+        """The reconstructions of images in [-1, 1], and a penalty on the latents.
+
+        It keeps them inside the lattice, and the first three near their patch's mean colour. Without that, a small
+        model stays for long with two axes of colour, and gives orange for both red and yellow.
+        """
         with torch.autocast(images.device.type, torch.bfloat16, self.bf16):
             latents = self.model.encode(images).latents.to(images.dtype)
             inside = latents.clamp(-1, 1)
             nearest = ((inside + 1) / self.spacing).round() * self.spacing - 1
             rounded = latents + (nearest - latents).detach()  # the straight-through gradient
             pixels = self.model.decoder(self.model.post_quant_conv(rounded))
-        return pixels.to(images.dtype), OVERSHOOT_WEIGHT * (latents - inside).square().mean()
+        red, green, blue = F.adaptive_avg_pool2d(images, latents.shape[-1]).unbind(1)
+        colour = torch.stack([(red + green + blue) / 2, 1.5 * (red - green), green - blue], 1).tanh()
+        return pixels.to(images.dtype), F.mse_loss(latents, inside.detach()) + F.mse_loss(latents[:, :3], colour)

@@ -5,7 +5,7 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from .. import storage
@@ -48,7 +48,7 @@ def generate(args: Namespace) -> None:
         tiger.steps, more_notes = steps, {"steps": str(steps)}
     images = tiger.arrays(prompts, args.seed, args.count, truncation)
     if isinstance(tiger, VqSampler) and args.image:
-        image, mask = _image_and_mask(args, tiger.config.model.size)
+        image, mask = _read_image(args.image), _read_image(args.mask)
         images = (np.asarray(tiger.inpaint(image, mask, prompt, seed, truncation)) for prompt, seed in wanted)
 
     def save(image: Image.Image, stem: str, prompt: str, seed: str, **options: Any) -> None:
@@ -78,20 +78,14 @@ def _check_family(args: Namespace, config: Config, prompts: list[str]) -> None:
         raise TigerError('This model was trained without text, as vq.text is false. Give "" as the prompt.')
 
 
-def _image_and_mask(args: Namespace, size: int) -> list[Image.Image]:
-    """Their central squares, at the model's size. What is transparent in a mask counts as white."""
+def _read_image(path: str) -> Image.Image:
     from ..data.images import decode
     from ..data.sources.rows import Rejected, Row
 
-    images = []
-    for path in (args.image, args.mask):
-        try:
-            images.append(decode(Row(path, ("",), storage.read(storage.resolve(path)))))
-        except Rejected as reason:
-            raise TigerError(f"{path} cannot be used ({reason}). Name a PNG or JPEG file.") from None
-    if images[0].size != images[1].size:
-        raise TigerError(f"The image is {images[0].size} and the mask is {images[1].size}. Make them the same size.")
-    return [ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS) for image in images]
+    try:
+        return decode(Row(path, ("",), storage.read(storage.resolve(path))))
+    except Rejected as reason:
+        raise TigerError(f"{path} cannot be used ({reason}). Name a PNG or JPEG file.") from None
 
 
 def _text(notes: dict[str, str]) -> PngInfo:

@@ -119,6 +119,9 @@ def build(base: Config, changes: list[Layer]) -> Config:
         unset = base.parallel.model_copy(update={"zero_stage": None, "deepspeed_config": None})
         base = base.model_copy(update={"parallel": unset})
     layers = [("the defaults", base.model_dump()), *changes]
+    for key in ("vq", "vqvae"):  # a section whose lines are all commented out is null
+        if merged(layers)[key] is None and any(settings.get(key) is not None for _, settings in layers):
+            raise TigerError(f"`{key}` is empty, which would make its base a GAN. Remove that line, or fill it.")
     try:
         return Config.model_validate(merged(layers))
     except ValidationError as error:

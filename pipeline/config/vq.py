@@ -64,7 +64,7 @@ class Vqvae(Section):
         default=(128, 256, 256, 512), min_length=2, max_length=6
     )
     layers: int = Field(default=2, gt=0, le=8)
-    levels: tuple[Annotated[int, Field(ge=2)], ...] = Field(default=(7, 5, 5, 5, 5), min_length=2)
+    levels: tuple[Annotated[int, Field(ge=2)], ...] = Field(default=(7, 5, 5, 5, 5), min_length=3)
 
     @model_validator(mode="after")
     def _few_codes(self) -> Self:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from ...models.tokenizer import Tokenizer
@@ -36,6 +36,8 @@ class VqSampler(Tiger):
             raise TigerError("This model is a tokenizer, which generates nothing. Give it to a run as vq.tokenizer.")
         if path and path.compile:
             raise TigerError("`compile` does not apply to VQ-Diffusion. Leave it out.")
+        if not all(tensor.isfinite().all() for tensor in weights.values()):  # they would still give tokens
+            raise TigerError("This model's weights are not finite. Use an earlier checkpoint.")
         tokenizer, weights = unpacked(config.vq, weights)
         with torch.random.fork_rng(devices=[]):
             model = build_vq(config, tokenizer, text, bf16=device.type == "cuda")
@@ -53,19 +55,17 @@ class VqSampler(Tiger):
     def inpaint(
         self, image: Image.Image, mask: Image.Image, prompt: str = "", seed: int = 0, truncation: float | None = None
     ) -> Image.Image:
-        """Generates the image anew where the mask is white. Every token that the mask does not touch is kept."""
-        size = (self.config.model.size,) * 2
+        """Generates the image's central square anew where the mask is white, and keeps every other token."""
         if self.vq.autoregressive:
             raise TigerError("Inpainting does not apply to the autoregressive decoder, which generates in one order.")
-        if self.vq.text and not (prompt.strip() or self.vq.caption_dropout):
-            raise TigerError("This model has never seen an empty caption, as vq.caption_dropout is 0. Give a prompt.")
-        if image.size != size or mask.size != size:
-            raise TigerError(f"The image and the mask should both be {size}, not {image.size} and {mask.size}.")
-        pixels = torch.tensor(np.asarray(image.convert("RGB")), device=self.device).permute(2, 0, 1)[None]
-        white = torch.tensor(np.asarray(mask.convert("L")) > 127, device=self.device)
-        hole = F.max_pool2d(white[None].float(), self.tokenizer.patch).bool()
-        if hole.all() or not hole.any():
-            raise TigerError("The mask covers every token or none. Make it white where to generate, and else black.")
+        if image.size != mask.size:
+            raise TigerError(f"The image is {image.size} and the mask is {mask.size}. Make them the same size.")
+        square = ImageOps.fit(image.convert("RGB"), (self.config.model.size,) * 2, Image.Resampling.LANCZOS)
+        pixels = torch.tensor(np.asarray(square), device=self.device).permute(2, 0, 1)[None]
+        grey = torch.tensor(np.asarray(ImageOps.fit(mask.convert("L"), (min(mask.size),) * 2))).float()
+        hole = (F.adaptive_max_pool2d(grey[None], self.model.transformer.grid) > 127).to(self.device)
+        if hole.all() or not hole.any() or (grey - 127.5).abs().median() < 100:
+            raise TigerError("The mask should be white where to generate and black where to keep, with some of each.")
         known = self.tokenizer.encode(pixels).masked_fill(hole, self.tokenizer.codes)
         tokens = self.sample_tokens([prompt], [_image_rng(seed)], self._or_usual(truncation), known)
         return Image.fromarray(self.tokenizer.decode(tokens)[0].cpu().numpy())
@@ -83,6 +83,8 @@ class VqSampler(Tiger):
             self.vq.check_sampling(truncation, self.steps)
         except ValueError as error:
             raise TigerError(f"Cannot sample: {error}.") from None
+        if self.vq.text and not self.vq.caption_dropout and not all(map(str.strip, prompts)):
+            raise TigerError("This model has never seen an empty caption, as vq.caption_dropout is 0. Give a prompt.")
 
         def uniform(*shape: int) -> Tensor:
             return torch.from_numpy(np.stack([rng.random(shape, np.float32) for rng in rngs])).to(self.device)

@@ -24,7 +24,7 @@ from ..errors import TigerError
 from ..runs.run import find_checkpoint, is_model
 from .fastpath import randomised
 
-TOY = Vqvae(widths=(4, 4, 4, 4, 8), layers=1, levels=(4, 4))
+TOY = Vqvae(widths=(4, 4, 4, 4, 8), layers=1, levels=(3, 3, 2))
 PREFIX, SETTINGS = "tokenizer.", "tokenizer_settings"
 
 

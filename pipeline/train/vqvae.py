@@ -38,8 +38,8 @@ class VqvaeTrainer(Trainer):
         learner, count = self.learners["generator"], len(micro_batches)
         metrics: Tensors = defaultdict(float)  # type: ignore[arg-type]
         for i, (images, real) in enumerate(micro_batches, start=1):
-            pixels, overshoot = learner.forward(images, last=i == count)
-            terms = {"pixels": F.l1_loss(pixels, images), "overshoot": overshoot}
+            pixels, penalty = learner.forward(images, last=i == count)
+            terms = {"pixels": F.l1_loss(pixels, images), "latents": penalty}
             for name, features in self._features(pixels).items():
                 terms[name] = self.config.used_towers[name].weight * F.mse_loss(features, real[name])
             terms["g"] = torch.stack(list(terms.values())).sum()
