@@ -1,5 +1,9 @@
-"""The two Inception networks on random weights, as files of their published forms."""
+"""The two Inception networks on random weights, as files of their published forms.
 
+In the process that wrote it, such a file passes for the published one.
+"""
+
+import hashlib
 import warnings
 from unittest import mock
 
@@ -7,6 +11,8 @@ import torch
 import torchvision
 from cleanfid import inception_pytorch
 from torch import nn
+
+from tiger_gan.pipeline.evaluate.inception import SHA256
 
 
 def settled(network):
@@ -37,6 +43,7 @@ def write_clean(path):
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
         torch.jit.trace(Ported().eval(), torch.zeros(1, 3, 299, 299), check_trace=False).save(str(path))
+    SHA256["clean"] = hashlib.sha256(path.read_bytes()).hexdigest()
     return path
 
 
@@ -44,4 +51,5 @@ def write_galip(path):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         torch.save(settled(torchvision.models.inception_v3(init_weights=False)).state_dict(), path)
+    SHA256["galip"] = hashlib.sha256(path.read_bytes()).hexdigest()
     return path

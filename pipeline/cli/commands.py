@@ -164,7 +164,10 @@ def import_dfgan(args: Namespace) -> None:
 def dashboard(args: Namespace) -> None:
     runs = find_runs(args.runs)
     from ..tracking.dashboard import open_dashboard
+    from ..tracking.permission import check_server
 
+    if not args.local:
+        check_server(runs)
     open_dashboard(runs, args.port, args.local)
 
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from .. import storage
 from ..config.metrics import METRICS
-from ..config.recipes import load_config, stored_config, with_flags
+from ..config.recipes import load_config, merged, parse_flags, stored_config, with_flags
 from ..config.schema import Config
 from ..data.sources import open_source
 from ..errors import TigerError
@@ -15,7 +15,7 @@ from ..evaluate.selection import load_metrics
 from ..runs.run import Run, find_checkpoint, is_model
 
 log = logging.getLogger(__name__)
-# A run's own say where it trained. They are not taken over, so that it can be scored anywhere.
+# A recipe's say where it trains. They are not taken over, so that images can be scored anywhere.
 ELSEWHERE = ("--eval.workers=null", "--eval.gpus=0")
 
 
@@ -35,8 +35,15 @@ def evaluate(args: Namespace) -> None:
 
 
 def _stored_with_flags(stored: Config, flags: list[str]) -> Config:
-    """A stored model may be someone else's, so only the flags can name code to import."""
-    config = with_flags(stored.model_copy(update={"eval": stored.eval.without_plugins()}), flags)
+    """A stored model may be someone else's, so only the flags can name a file, a folder or code."""
+    for key in ("statistics", "prompts"):  # without these, the scores would silently be other ones
+        if (path := getattr(stored.eval, key)) and key not in merged(parse_flags(flags))["eval"]:
+            raise TigerError(
+                f"The model's config names the file {path}, which is not read unless you ask. "
+                f"Give it as --eval.{key}, or do without it: --eval.{key} null."
+            )
+    public = stored.public()
+    config = with_flags(public.model_copy(update={"eval": public.eval.without_plugins()}), flags)
     if left_out := [name for name in stored.eval.metrics if name not in (*METRICS, *config.eval.metrics)]:
         log.warning("Leaving out %s: code is imported only if --metrics names it.", ", ".join(left_out))
     return config
@@ -82,10 +89,17 @@ def _watch(args: Namespace, flags: list[str]) -> None:
     from ..evaluate.scorer import Scorer
     from ..evaluate.watch import watch
     from ..tracking.mirror import Mirror
+    from ..tracking.permission import check_server
 
-    mirror = Mirror(run, own)
+    try:
+        check_server([run])
+        mirror = Mirror(run, own)
+    except TigerError as error:
+        log.warning("The scores stay in the run. %s", error)
+        mirror = None
     with working(config) as pool:
         for result in watch(Scorer(config, source, pool, run.cache), run, config.train.steps):
             print(json.dumps(result), flush=True)
-            if run.facts()["status"] != "RUNNING":  # until then the training job sends them, as the only writer
+            # Until then the training job sends them, as the only writer.
+            if mirror and run.facts()["status"] != "RUNNING":
                 mirror.try_sync()

@@ -21,8 +21,13 @@ from ..errors import TigerError
 from ..storage import streams
 from .extractors import FeatureExtractor, resize
 
-SIZE, FEATURES = 299, 2048
+SIZE = 299
 SOURCES = {"clean": inception_url, "galip": torchvision.models.Inception_V3_Weights.IMAGENET1K_V1.url}
+# The first is the digest that k-diffusion checks its download against. The second begins as its file's name ends.
+SHA256 = {
+    "clean": "f58cb9b6ec323ed63459aa4fb441fe750cfe39fafad6da5cb504a16f19e958f4",
+    "galip": "0cc3c7bd75056d25e46cba549dc184522069b81e9787eff6df84f397bd52a5ef",
+}
 
 
 class CleanInception(nn.Module):
@@ -33,8 +38,6 @@ class CleanInception(nn.Module):
         with tempfile.TemporaryDirectory(prefix="tiger-") as folder, warnings.catch_warnings(action="ignore"):
             Path(folder, posixpath.basename(inception_url)).write_bytes(data)  # it opens a fixed name
             self.network: Any = InceptionV3W(folder, download=False)
-        if self.network.base.output.weight.shape != (1008, FEATURES):
-            raise ValueError("it has another shape")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
@@ -68,22 +71,23 @@ def load_inception(protocol: str, file: str | None) -> tuple[Any, dict[str, str]
     name = posixpath.basename(SOURCES[protocol])
     if file and not storage.is_file(file):
         raise TigerError(f"There is no file {file}. Give {name} as --eval.inception.")
-    data = storage.read(file or _fetched(protocol))
-    return _build(protocol, data, file or name), {"name": name, "sha256": hashlib.sha256(data).hexdigest()}
+    data = _published(protocol, storage.read(path := file or _fetched(protocol)), path)
+    network = (CleanInception if protocol == "clean" else GalipInception)(data)
+    return network.eval(), {"name": name, "sha256": SHA256[protocol]}
 
 
-def _build(protocol: str, data: bytes, origin: str) -> nn.Module:
-    try:
-        return (CleanInception if protocol == "clean" else GalipInception)(data).eval()
-    except Exception as error:  # torch raises many kinds
+def _published(protocol: str, data: bytes, origin: str) -> bytes:
+    """TorchScript is code, and other weights give another metric, so only the published file is ever opened."""
+    if (found := hashlib.sha256(data).hexdigest()) != SHA256[protocol]:
         raise TigerError(
-            f"{origin} is not the Inception network of the protocol `{protocol}` ({str(error)[:100]}). "
-            f"Give a copy of {SOURCES[protocol]} as --eval.inception."
-        ) from None
+            f"{origin} is not the Inception network of the protocol `{protocol}`: its SHA-256 begins {found[:12]}, "
+            f"not {SHA256[protocol][:12]}. Give a copy of {SOURCES[protocol]} as --eval.inception."
+        )
+    return data
 
 
 def _fetched(protocol: str) -> str:
-    """One process of a machine downloads it, and it is kept only if it is whole and loads."""
+    """One process of a machine downloads it, and it is kept only if it is whole."""
     path = f"{storage.user_cache()}/weights/{posixpath.basename(url := SOURCES[protocol])}"
     if not os.path.exists(path):
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -104,5 +108,4 @@ def _download(protocol: str, url: str) -> bytes:
             f"Inception's weights could not be downloaded from {url}. Fetch that file elsewhere and give it as "
             "--eval.inception, or do without FID: --eval.metrics fd_dinov2,clip_score."
         ) from None
-    _build(protocol, data, url)
-    return data
+    return _published(protocol, data, url)

@@ -232,7 +232,7 @@ def _arc(a: Tensor, b: Tensor, shares: Tensor) -> Tensor:
 
 
 def load_text(checkpoint: Checkpoint) -> Any:
-    config = checkpoint.config
+    config = checkpoint.config.public()  # without the paths of a text encoder, which its own files must hold
     text = unpacked(checkpoint.tensors("text")) if "text" in checkpoint.record["sha256"] else load_text_encoder(config)
     check_identity(text_identity(text, config), checkpoint.record["towers"]["clip.text"])
     return text

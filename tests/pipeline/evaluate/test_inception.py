@@ -100,6 +100,13 @@ def test_weights_are_fetched_once_and_only_whole_ones_are_kept(weights, web, tmp
     assert (first, web.asked) == (second, ["/net.pt"])
 
 
+def test_a_file_other_than_the_published_one_is_never_opened(weights, monkeypatch):
+    monkeypatch.setitem(inception.SHA256, "clean", "f" * 64)
+    monkeypatch.setattr(torch.jit, "load", lambda *_, **__: pytest.fail("it was opened"))
+    with pytest.raises(TigerError, match="its SHA-256 begins"):
+        inception.load_inception("clean", str(weights))
+
+
 def test_a_network_that_cannot_be_had_is_an_error_before_training(shards, images, tmp_path):
     file = io.BytesIO()
     torch.save({}, file)
