@@ -25,6 +25,7 @@ class Eval(Section):
     dino: Network = Network(name="vit_large_patch14_dinov2.lvd142m")
     clip: Network = Network(name="ViT-B-32-quickgelu.openai")
     retrieval: Network = Network(name="ViT-B-16-quickgelu.openai")
+    cmmd: Network = Network(name="ViT-L-14-336-quickgelu.openai", size=336)
     inception: Path | None = None
     workers: PositiveInt | None = None
     gpus: int = Field(default=0, ge=0)
@@ -45,6 +46,11 @@ class Eval(Section):
                 "or name your own as module:name"
             )
         return [name for name in METRICS if name in names] + sorted(own)
+
+    @property
+    def part(self) -> str:
+        """The part of a checkpoint that is scored."""
+        return "ema" if self.weights == "ema" else "generator"
 
     def without_plugins(self) -> Self:
         """The settings with built-in metrics alone: what can be taken from a model that may be someone else's."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-Network = Literal["inception", "dino", "clip", "retrieval"]
+Network = Literal["inception", "dino", "clip", "retrieval", "cmmd"]
 Need = Literal["real", "text", "distractors", "pairs"]
 
 
@@ -35,11 +35,12 @@ class Metric:
 METRICS = {
     "fid": Metric(network="inception", lower_is_better=True, needs=("real",), rank=1),
     "kid": Metric(network="inception", lower_is_better=True, needs=("real",), rank=3),
-    "inception_score": Metric(network="inception", lower_is_better=False, rank=6),
+    "inception_score": Metric(network="inception", lower_is_better=False, rank=7),
     "fd_dinov2": Metric(network="dino", lower_is_better=True, needs=("real",), rank=2),
-    "precision": Metric(network="dino", lower_is_better=False, needs=("real",), rank=7),
-    "recall": Metric(network="dino", lower_is_better=False, needs=("real",), rank=8),
-    "diversity": Metric(network="dino", lower_is_better=False, needs=("pairs",), rank=9),
-    "clip_score": Metric(network="clip", lower_is_better=False, needs=("text",), rank=5),
-    "r_precision": Metric(network="retrieval", lower_is_better=False, needs=("text", "distractors"), rank=4),
+    "cmmd": Metric(network="cmmd", lower_is_better=True, needs=("real",), rank=4),
+    "precision": Metric(network="dino", lower_is_better=False, needs=("real",), rank=8),
+    "recall": Metric(network="dino", lower_is_better=False, needs=("real",), rank=9),
+    "diversity": Metric(network="dino", lower_is_better=False, needs=("pairs",), rank=10),
+    "clip_score": Metric(network="clip", lower_is_better=False, needs=("text",), rank=6),
+    "r_precision": Metric(network="retrieval", lower_is_better=False, needs=("text", "distractors"), rank=5),
 }

@@ -24,6 +24,10 @@ def tokenize(captions: Sequence[str]) -> Tensor:
     return torch.from_numpy(tokens)
 
 
+def is_cut(caption: str) -> bool:
+    return len(token_numbers(caption)) > CONTEXT - 2
+
+
 def padded(tokens: Tensor, length: int) -> Tensor:
     return torch.nn.functional.pad(tokens, (0, length - tokens.shape[1]))
 

@@ -1,17 +1,18 @@
 """The networks whose features are scored. Each takes images as bytes, real and generated alike."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.evaluation import Eval
 from ..errors import TigerError
-from ..networks.pretrained import identity, load_network, text_tower, vision_tower
+from ..networks.pretrained import identity, load_network, position_as_meta, text_tower, vision_tower
 from .precision import computing_in, precision_on
+from .preprocessing import CAPTION_PREFIX, as_galip, as_gigagan, as_pillow, resize
 
 Features = dict[str, Tensor]  # an extractor's key -> one row for each image or caption
 
@@ -24,6 +25,7 @@ class FeatureExtractor:
     network: Callable[[Tensor], Tensor]
     text: Any = None  # a CLIP's text encoder
     logits: Callable[[Tensor], Tensor] = field(default_factory=torch.nn.Identity)  # Inception's last layer
+    prefix: str = ""  # of each caption
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
@@ -41,14 +43,6 @@ class FeatureExtractor:
         return features
 
 
-def resize(images: Tensor, size: int, filter: str = "bicubic") -> Tensor:
-    """With the bicubic filter it is clean-fid's resize, on the device: antialiased, clipped and not rounded."""
-    # On a GPU, channels-last is for the tensor cores, which true fp32 does not use.
-    layout = torch.contiguous_format if images.is_cuda else torch.channels_last
-    x = images.contiguous(memory_format=layout).float()
-    return F.interpolate(x, size, mode=filter, antialias=True).clamp(0, 255)
-
-
 def load_extractor(key: str, settings: Eval, device: torch.device) -> FeatureExtractor:
     if key == "inception":
         from .inception import SIZE, load_inception
@@ -64,9 +58,20 @@ def load_extractor(key: str, settings: Eval, device: torch.device) -> FeatureExt
     known = {**identity(network, chosen.name), "size": chosen.size}
     if (precision := precision_on(device, settings)) != "fp32":  # stored protocols of fp32 scores have no such key
         known["precision"] = precision
-    text = None if key == "dino" else text_tower(network, chosen.name).to(device)
+    prepare: Callable[[Tensor, int], Tensor] = as_pillow if key == "cmmd" else resize
+    prefix = ""
+    if key == "clip" and settings.protocol == "galip":
+        prepare, known["inputs"] = as_galip, "GALIP's"
+    elif key == "clip":
+        prepare, prefix, known["inputs"] = as_gigagan, CAPTION_PREFIX, "GigaGAN's"
+    if re.fullmatch(r"vit_[a-z]+_patch14_dinov2\.\w+", chosen.name):  # those with registers are Meta's in timm too
+        position_as_meta(network, chosen.size)
+        known["positions"] = "Meta's"
+    text = text_tower(network, chosen.name).to(device) if key in ("clip", "retrieval") else None
     tower = vision_tower(network, chosen).to(device)
-    return FeatureExtractor(known, lambda x: tower(resize(x, chosen.size) / 127.5 - 1, pooled=True)[1], text)
+    return FeatureExtractor(
+        known, lambda x: tower(prepare(x, chosen.size) / 127.5 - 1, pooled=True)[1], text, prefix=prefix
+    )
 
 
 def joined(parts: Iterable[Features]) -> Features:

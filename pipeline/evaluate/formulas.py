@@ -55,6 +55,10 @@ def fd_dinov2(inputs: MetricInputs) -> float:
     return metrics.frechet_distance(Gaussian.fit(inputs.real), Gaussian.fit(inputs.generated))
 
 
+def cmmd(inputs: MetricInputs) -> float:
+    return metrics.cmmd(inputs.real, inputs.generated)
+
+
 def precision(inputs: MetricInputs) -> float:
     return metrics.coverage(inputs.real, inputs.generated)
 

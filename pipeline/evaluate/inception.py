@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from .. import storage
 from ..errors import TigerError
 from ..storage import streams
-from .extractors import FeatureExtractor, resize
+from .extractors import FeatureExtractor
+from .preprocessing import resize
 
 SIZE = 299
 SOURCES = {"clean": inception_url, "galip": torchvision.models.Inception_V3_Weights.IMAGENET1K_V1.url}

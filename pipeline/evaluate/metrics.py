@@ -11,6 +11,7 @@ from torch import Tensor
 BLOCK = 2048  # rows at a time, where all pairs would not fit in memory
 NEIGHBOURS = 3
 CANDIDATES = 100
+CMMD_BANDWIDTH, CMMD_SCALE = 10, 1000
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,17 @@ def kernel_distance(real: Tensor, generated: Tensor, rng: np.random.Generator, s
         within = kernel(x, x) + kernel(y, y)
         total += float((within.sum() - within.trace()) / (size * (size - 1)) - 2 * kernel(x, y).mean())
     return total / subsets
+
+
+def cmmd(real: Tensor, generated: Tensor) -> float:
+    """The squared MMD of unit vectors under a Gaussian kernel (Jayasumana et al.), biased as in the paper's code."""
+    x, y = F.normalize(real.double()), F.normalize(generated.double())  # every kernel value is above 0.98
+
+    def mean_kernel(a: Tensor, b: Tensor) -> Tensor | float:
+        sums = (((block @ b.T - 1) / CMMD_BANDWIDTH**2).exp().sum() for block in a.split(BLOCK // 4))
+        return sum(sums) / (len(a) * len(b))
+
+    return CMMD_SCALE * float(mean_kernel(x, x) + mean_kernel(y, y) - 2 * mean_kernel(x, y))
 
 
 def inception_score(logits: Tensor, splits: int = 10) -> float:

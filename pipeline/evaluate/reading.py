@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from .. import storage
-from ..data.images import square
+from ..data.images import decode
 from ..data.sources.rows import OTHER_SPLIT, Rejected, Row, batched
 from .extractors import Features
 
 BLOCK = 256  # rows whose files are in memory together, and whose features share a file of the cache
 THREADS = min(16, os.cpu_count() or 1)  # Pillow and hashlib release the GIL
-RECIPE = 2  # of how a file becomes features; raising it leaves the cached ones unused
+RECIPE = 3  # of how a file becomes features; raising it leaves the cached ones unused
 
 
 @dataclass
@@ -88,6 +89,13 @@ class Reader:
             return None
         facts = json.dumps([RECIPE, self.size, self.identities.get(key)]).encode() + digests
         return f"{self.cache}/features/{hashlib.sha256(facts).hexdigest()}.safetensors"
+
+
+def square(row: Row, size: int) -> np.ndarray:
+    """The centre in whole pixels, as torchvision crops it, and then Lanczos-resized: (size, size, 3) bytes."""
+    side = min((image := decode(row)).size)
+    left, top = (round((length - side) / 2) for length in image.size)
+    return np.asarray(image.crop((left, top, left + side, top + side)).resize((size, size), Image.Resampling.LANCZOS))
 
 
 def _loaded(row: Row) -> tuple[Row, bytes]:

@@ -18,6 +18,7 @@ from ..config.schema import Config
 from ..data import overlap
 from ..data.prompts import read_prompts
 from ..data.sources.rows import Part, Source
+from ..data.tokens import CONTEXT, is_cut
 from ..errors import TigerError
 from ..progress import Progress
 from ..runs.checkpoint import Checkpoint
@@ -33,8 +34,8 @@ log = logging.getLogger(__name__)
 CHUNK = 256  # images of one job: whole batches, so that the batches are the same for any number of workers
 PAIRED_PROMPTS = 1000
 RESIZES = {
-    "clean": "reference: centre crop, Lanczos; then all: clean-fid's bicubic",
-    "galip": "reference: centre crop, Lanczos; then Inception: bilinear; others: clean-fid's bicubic",
+    "clean": "reference: centre crop in whole pixels, Lanczos; then Inception: clean-fid's bicubic",
+    "galip": "reference: centre crop in whole pixels, Lanczos; then Inception: bilinear",
 }
 Pairs = dict[str, tuple[Tensor, Tensor]]  # by the extractor's key
 
@@ -82,7 +83,10 @@ class Scorer:
 
     @cached_property
     def captions(self) -> Captions:
-        return self._choose(self.reference.captions)
+        captions = self._choose(self.reference.captions)
+        if not self.config.text and (count := sum(map(is_cut, set(captions.texts)))):
+            log.warning("CLIP reads only the first %s tokens, so %s of the prompts are cut.", CONTEXT - 2, f"{count:,}")
+        return captions
 
     @cached_property
     def protocol(self) -> dict[str, Any]:
@@ -111,7 +115,9 @@ class Scorer:
         pairs = {key: (rows[: len(twice)], rows[len(texts) :]) for key, rows in features.items()}
         generated = {key: rows[: len(texts)] for key, rows in features.items()}
         scores = self._measure(generated, self._text, self._distractors, pairs)
-        result = {"scores": scores, "protocol": {**protocol, "checkpoint": checkpoint.path, "step": checkpoint.step}}
+        protocol = {**protocol, "checkpoint": checkpoint.path, "step": checkpoint.step}
+        result: dict[str, Any] = {"scores": scores, "protocol": protocol}
+        result["weights_sha256"] = checkpoint.record["sha256"][self.settings.part]
         return result | ({"overlap": count} if (count := self._overlap(checkpoint)) else {})
 
     def _overlap(self, checkpoint: Checkpoint) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import storage
 from ..errors import Damaged
+from ..inference.sampler import NotFinite
 from ..runs.checkpoint import Checkpoint
 from ..runs.logs import INTERRUPTED
 from ..runs.run import Run
@@ -65,7 +66,7 @@ def watch(
             if run.facts().get("attempt") != facts.get("attempt"):  # the run was taken back, and this step may be gone
                 continue
             storage.write_json(run.score_path(number, step), {**result, **marks, "time": time.time()})
-        except Damaged as error:
+        except (Damaged, NotFinite) as error:
             run.note(f"Step {step} is not scored: {error}")
             damaged.add(step)
             continue

@@ -102,7 +102,7 @@ class Worker:
     def _tiger(self, checkpoint: Checkpoint) -> Tiger:
         if not self._model or self._model[0] != checkpoint.record["sha256"]:
             self._text = self._text or load_text(checkpoint)
-            weights = checkpoint.tensors("ema" if self.settings.weights == "ema" else "generator")
+            weights = checkpoint.tensors(self.settings.part)
             self._model = (
                 checkpoint.record["sha256"],
                 family_of(checkpoint.config).sampler(checkpoint.config, weights, self._text, self.device),
@@ -114,8 +114,8 @@ class Worker:
         """In fp32 whatever the precision: captions are encoded once for all checkpoints."""
         features = {}
         for key in self.metrics.extractors("text"):
-            encoder = self.extractors[key].text
-            tokens = [encoder.tokenize(batch).to(self.device) for batch in batched(captions, self._batch)]
+            encoder, texts = self.extractors[key].text, [self.extractors[key].prefix + text for text in captions]
+            tokens = [encoder.tokenize(batch).to(self.device) for batch in batched(texts, self._batch)]
             with true_fp32():
                 features[key] = self.extractors[key].checked(torch.cat(list(map(encoder, tokens))).cpu())
         return features

@@ -70,8 +70,15 @@ def _scores_of(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     if run.checkpoint_path(checkpoint.step) != checkpoint.path:
         return checkpoint.record.get("scores", [])
     results = [series.results[checkpoint.step] for series in all_series(run) if checkpoint.step in series.results]
+    digests = (None, *checkpoint.record["sha256"].values())  # earlier releases recorded none
+    if any(result.get("weights_sha256") not in digests for result in results):
+        raise TigerError(
+            f"The run's scores for step {checkpoint.step} are of other weights than {checkpoint.path} now holds. "
+            f"Remove {run.root}/scores, and score it again."
+        )
     return [
-        {"scores": r["scores"], "protocol": {k: v for k, v in r["protocol"].items() if k != "checkpoint"}}
+        {key: r[key] for key in ("scores", "weights_sha256") if key in r}
+        | {"protocol": {k: v for k, v in r["protocol"].items() if k != "checkpoint"}}
         for r in results
     ]
 

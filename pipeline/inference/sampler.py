@@ -29,6 +29,7 @@ from ..networks.pretrained import check_identity, load_text_encoder, text_identi
 from ..rng import Purpose, make_rng
 from ..runs.checkpoint import Checkpoint
 from ..runs.run import find_checkpoint
+from .prompts import warn_of_unread
 
 log = logging.getLogger(__name__)
 GPU_BATCH = 64
@@ -37,8 +38,15 @@ BATCH_SIZES, TOKENS = (1, 8, GPU_BATCH), 32
 IMAGE_ERROR = 0.1  # bf16 alone puts each of the two ways about 0.03 from fp32
 
 
+class NotFinite(TigerError):
+    """A generator's output that, as bytes, would pass for a black image."""
+
+    def __str__(self) -> str:
+        return "The generator's output is not finite, so its training diverged. Use an earlier checkpoint."
+
+
 class Sampler(nn.Module):
-    """Turns tokens and noise into images, as (batch, size, size, 3) bytes."""
+    """Turns tokens and noise into (batch, size, size, 3) levels from 0 to 255, and -1 where none is finite."""
 
     def __init__(self, generator: Generator, text: Any) -> None:
         super().__init__()
@@ -48,8 +56,9 @@ class Sampler(nn.Module):
         return self.from_sentences(self.text(tokens).float(), noise)
 
     def from_sentences(self, sentences: Tensor, noise: Tensor) -> Tensor:
-        levels = ((self.generator(noise, sentences) + 1) * 127.5).round().clamp(0, 255)
-        return levels.to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        images = self.generator(noise, sentences)
+        levels = torch.where(images.isfinite(), ((images + 1) * 127.5).round().clamp(0, 255), -1)
+        return levels.to(torch.int16).permute(0, 2, 3, 1).contiguous()
 
     def on(self, path: FastPath) -> Callable[[Tensor, Tensor], Tensor]:
         """The same function on a fast path. It shares the weights, and takes its arguments from any device."""
@@ -130,13 +139,14 @@ class Tiger:
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if count < 1:
             raise TigerError(f"The count should be 1 or more, not {count}.")
+        warn_of_unread(self.text, prompts)
         wanted = [(prompt, seed + i) for prompt in prompts for i in range(count)]
         batches = (
             zip(*wanted[at : at + self.batch_size], strict=True) for at in range(0, len(wanted), self.batch_size)
         )
+        generate = self._levels if self.path else self.generate_batch  # the fast path does not wait for the check
         yield from _on_host(
-            self.generate_batch(texts, list(map(_image_rng, seeds)), self._or_usual(truncation))
-            for texts, seeds in batches
+            generate(texts, list(map(_image_rng, seeds)), self._or_usual(truncation)) for texts, seeds in batches
         )
 
     @torch.no_grad()
@@ -146,12 +156,13 @@ class Tiger:
         """From each (prompt, seed) to the next in `frames` steps. At a stop, it is that prompt's and seed's image."""
         if len(stops) < 2 or frames < 1:
             raise TigerError("An interpolation needs two or more prompts or seeds, and one or more frames.")
+        warn_of_unread(self.text, (prompt for prompt, _ in stops))
         noise = self._noise([_image_rng(seed) for _, seed in stops], self._or_usual(truncation)).to(self.device)
         sentences = torch.cat([self.text(self.text.tokenize([prompt]).to(self.device)).float() for prompt, _ in stops])
         shares = (torch.arange(frames, device=self.device) / frames)[:, None]
         ways = [torch.cat([*(_arc(a, b, shares) for a, b in pairwise(ends)), ends[-1:]]) for ends in (sentences, noise)]
         batches = map(self.sampler.from_sentences, *(way.split(self.batch_size) for way in ways))
-        return [Image.fromarray(image) for batch in batches for image in batch.cpu().numpy()]
+        return [Image.fromarray(image) for image in _on_host(batches)]
 
     def tokens(self, prompts: Sequence[str]) -> Tensor:
         """Tokenizes prompts and pads them to the full context, as the ONNX graph takes them."""
@@ -162,11 +173,17 @@ class Tiger:
         """A CPU generates one image at a time, which is as fast and keeps rounding independent of the batch."""
         return GPU_BATCH if self.device.type == "cuda" else 1
 
-    @torch.no_grad()
     def generate_batch(
         self, prompts: Sequence[str], rngs: Sequence[np.random.Generator], truncation: float | None
     ) -> Tensor:
         """One batch, as (batch, size, size, 3) bytes on the device."""
+        if (levels := self._levels(prompts, rngs, truncation)).min() < 0:
+            raise NotFinite
+        return levels.to(torch.uint8)
+
+    @torch.no_grad()
+    def _levels(self, prompts: Sequence[str], rngs: Sequence[np.random.Generator], truncation: float | None) -> Tensor:
+        """Queues a batch on the device, and does not wait for it."""
         tokens, noise = self.text.tokenize(prompts), self._noise(rngs, truncation)
         if not self.path:
             return self.sampler(tokens.to(self.device), noise.to(self.device))
@@ -209,13 +226,15 @@ def sampling_path(device: torch.device, compile: bool = False) -> FastPath:
 def _on_host(batches: Iterator[Tensor]) -> Iterator[np.ndarray]:
     """Yields each batch's images. It queues the next batch before it waits for one, so a GPU is never idle."""
 
-    def copying(batch: Tensor) -> tuple[Tensor, Any]:
-        images = batch.to("cpu", non_blocking=True)
-        return images, batch.is_cuda and torch.cuda.current_stream(batch.device).record_event()
+    def copying(levels: Tensor) -> Any:
+        images, lowest = (tensor.to("cpu", non_blocking=True) for tensor in (levels.to(torch.uint8), levels.min()))
+        return images, lowest, levels.is_cuda and torch.cuda.current_stream(levels.device).record_event()
 
-    for (images, copied), _ in pairwise(chain(map(copying, batches), [(torch.empty(0), None)])):
+    for (images, lowest, copied), _ in pairwise(chain(map(copying, batches), [None])):
         if copied:
             copied.synchronize()
+        if lowest < 0:
+            raise NotFinite
         yield from images.numpy()
 
 

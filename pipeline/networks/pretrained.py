@@ -6,7 +6,7 @@
 import hashlib
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,8 +14,11 @@ import numpy as np
 import open_clip
 import timm
 import torch
+import torch.nn.functional as F
 from open_clip.model import CLIP
 from open_clip.transformer import VisionTransformer as ClipTransformer
+from timm.layers import PatchEmbed
+from timm.layers.activations import QuickGELU
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
@@ -28,6 +31,7 @@ from ..errors import TigerError
 from ..plugins import is_plugin, load_object
 from .attngan import load_recurrent, packed
 
+log = logging.getLogger(__name__)
 # Small stand-ins for the real towers: the architecture that each shrinks, and how.
 TOYS: dict[str, tuple[str, dict[str, Any]]] = {
     "toy-clip": (
@@ -43,6 +47,7 @@ TOYS: dict[str, tuple[str, dict[str, Any]]] = {
 _clip, _vit = TOYS.values()
 TOYS["deep-toy-clip"] = _clip[0], {**_clip[1], "vision_cfg": {**_clip[1]["vision_cfg"], "layers": 12}, "embed_dim": 48}
 TOYS["deep-toy-vit"] = _vit[0], {**_vit[1], "depth": 12}
+COARSEST_STRIDE = 64  # px to a cell of a network's last map
 
 Identity = dict[str, str]  # a network's name, and a digest of its weights
 
@@ -57,9 +62,15 @@ class FrozenEncoders:
     to_store: dict[str, dict[str, Tensor]]  # in each checkpoint
 
 
-def load_frozen(config: Config, text: TextTower | RecurrentText | None = None) -> FrozenEncoders:
+def load_frozen(
+    config: Config, text: TextTower | RecurrentText | None = None, recorded: Mapping[str, Identity] | None = None
+) -> FrozenEncoders:
+    """`recorded` are the identities in a resumed run's checkpoint. Its towers compute what they did then."""
     settings = config.used_towers
-    networks = {name: load_network(tower.name) for name, tower in settings.items()}
+    before = {name for name, known in (recorded or {}).items() if "activation" not in known}
+    for name in filter(_needs_quick_gelu, (settings[name].name for name in before & settings.keys())):
+        log.warning("This run began with GELU in %s, whose weights need QuickGELU. A new run gets that.", name)
+    networks = {name: load_network(tower.name, quick_gelu=name not in before) for name, tower in settings.items()}
     text = text or load_text_encoder(config, networks.get("clip"))
     identities = {name: identity(network, settings[name].name) for name, network in networks.items()}
     identities["clip.text"] = text_identity(text, config)
@@ -89,10 +100,8 @@ def check_name(name: str) -> None:
     architecture, _, tag = name.partition(".")
     if architecture in TOYS:
         tags = []
-    elif architecture in open_clip.list_models():
-        tags = open_clip.list_pretrained_tags_by_model(architecture)
-    elif timm.is_model(architecture):
-        tags = [known.partition(".")[2] for known in timm.list_pretrained(f"{architecture}.*")]
+    elif architecture in open_clip.list_models() or timm.is_model(architecture):  # a few are in both
+        tags = [*open_clip.list_pretrained_tags_by_model(architecture), *_timm_tags(architecture)]
     else:
         raise TigerError(
             f"Neither open_clip nor timm has a network {architecture!r}. "
@@ -104,7 +113,18 @@ def check_name(name: str) -> None:
         )
 
 
-def load_network(name: str) -> Any:
+def _timm_tags(architecture: str) -> list[str]:
+    return [known.partition(".")[2] for known in timm.list_pretrained(f"{architecture}.*")]
+
+
+def _needs_quick_gelu(name: str) -> bool:
+    """Whether timm also lists these weights with QuickGELU. Under this name it gives them GELU, without an error."""
+    architecture, _, tag = name.partition(".")
+    return "_clip_" in architecture and tag in _timm_tags(architecture.replace("_clip_", "_clip_quickgelu_"))
+
+
+def load_network(name: str, quick_gelu: bool = True) -> Any:
+    """Without `quick_gelu`, timm's CLIPs have the GELU that release 0.1.0 trained heads on."""
     check_name(name)
     if is_plugin(name):
         return load_object(name)().eval().requires_grad_(False)
@@ -112,7 +132,7 @@ def load_network(name: str) -> Any:
     architecture, shrunk = TOYS.get(architecture, (architecture, {}))
     logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns of random weights that were asked for
     try:
-        if architecture in open_clip.list_models():
+        if architecture in open_clip.list_models() and tag not in _timm_tags(architecture):
             # OpenAI's weights need QuickGELU, and under an architecture with plain GELU they load without an error.
             quick = open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu", False)
             weights = None if tag == "random" else tag
@@ -120,7 +140,8 @@ def load_network(name: str) -> Any:
         elif tag == "random":
             network = timm.create_model(architecture, num_classes=0, **shrunk)
         else:
-            network = timm.create_model(name, pretrained=True, num_classes=0)
+            activation: Any = {"act_layer": "quick_gelu"} if quick_gelu and _needs_quick_gelu(name) else {}
+            network = timm.create_model(name, pretrained=True, num_classes=0, **activation)
     except (OSError, RuntimeError) as error:
         raise TigerError(
             f"The weights of {name} could not be downloaded: {error}\n"
@@ -143,6 +164,16 @@ def _randomise(network: nn.Module) -> None:
         parameter.data.copy_(torch.as_tensor(values))
 
 
+def position_as_meta(dinov2: Any, size: int) -> None:
+    """Resizes DINOv2's position embedding as Meta's code does: with no antialiasing, and 0.1 added to the grid."""
+    grid, before = size // dinov2.patch_embed.patch_size[0], dinov2.patch_embed.grid_size[0]
+    if grid not in (0, before):
+        first, patches = dinov2.pos_embed[:, :1], dinov2.pos_embed[:, 1:].mT.unflatten(2, (before, before))
+        patches = F.interpolate(patches, scale_factor=(grid + 0.1) / before, mode="bicubic")
+        dinov2.pos_embed = nn.Parameter(torch.cat([first, patches.flatten(2).mT], dim=1), requires_grad=False)
+        dinov2.patch_embed.set_input_size((size, size))
+
+
 def text_tower(network: Any, name: str) -> TextTower:
     plain = type(network) is CLIP and network.text_pool_type == "argmax" and network.attn_mask is not None
     if not plain or "hf_tokenizer_name" in (open_clip.get_model_config(name.partition(".")[0]) or {}).get(
@@ -155,19 +186,14 @@ def text_tower(network: Any, name: str) -> TextTower:
 def vision_tower(network: Any, settings: Network, layers: Sequence[int] | None = None) -> VisionTower | LastMapTower:
     """Wraps a network as a tower that taps `layers`: its last map if that is empty, and nothing if it is None."""
     visual: Any = getattr(network, "visual", network)
-    if not isinstance(visual, ClipTransformer | VisionTransformer):
+    from_clip = isinstance(visual, ClipTransformer)
+    if not from_clip and not (isinstance(visual, VisionTransformer) and isinstance(visual.patch_embed, PatchEmbed)):
         if layers:
             raise TigerError(
                 f"{settings.name} is not a plain vision transformer, so only its last map can be tapped. "
                 "Set its layers to [] and its adapter to single."
             )
-        try:
-            return LastMapTower(visual, settings.size, tapped=layers is not None)
-        except (AssertionError, RuntimeError, ValueError) as error:
-            raise TigerError(
-                f"{settings.name} gives no map at {settings.size} px ({error}). Change its size."
-            ) from None
-    from_clip = isinstance(visual, ClipTransformer)
+        return _last_map_tower(visual, settings, tapped=layers is not None)
     embedder: Any = visual if from_clip else visual.patch_embed
     patch, depth = (
         embedder.patch_size[0],
@@ -180,10 +206,24 @@ def vision_tower(network: Any, settings: Network, layers: Sequence[int] | None =
     return (ClipTower if from_clip else TimmTower)(visual, settings.size, () if layers is None else layers or (depth,))
 
 
+def _last_map_tower(network: Any, settings: Network, tapped: bool) -> LastMapTower:
+    try:
+        tower = LastMapTower(network, settings.size, tapped)
+        if tapped and tower.grid == 1 and settings.size > COARSEST_STRIDE:
+            raise ValueError("it ends in one vector")
+    except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
+        raise TigerError(
+            f"{settings.name} gives no map at {settings.size} px ({error}). Change its size, or name another network."
+        ) from None
+    return tower
+
+
 def identity(network: nn.Module, name: str) -> Identity:
     """Returns a network's name and digest. Only values count, so a library may rename or reorder its parameters."""
     digests = sorted(hashlib.sha256(p.contiguous().numpy().data).digest() for p in network.parameters())
-    return {"name": name, "sha256": hashlib.sha256(b"".join(digests)).hexdigest()}
+    known = {"name": name, "sha256": hashlib.sha256(b"".join(digests)).hexdigest()}
+    corrected = _needs_quick_gelu(name) and any(isinstance(module, QuickGELU) for module in network.modules())
+    return known | ({"activation": "quick_gelu"} if corrected else {})
 
 
 def check_identity(found: Identity, recorded: Identity) -> None:

@@ -9,8 +9,8 @@ from tiger_gan import TigerError
 from tiger_gan.pipeline.config.evaluation import Eval
 from tiger_gan.pipeline.evaluate import metrics
 from tiger_gan.pipeline.evaluate.captions import Captions
-from tiger_gan.pipeline.evaluate.extractors import resize
 from tiger_gan.pipeline.evaluate.metrics import Gaussian
+from tiger_gan.pipeline.evaluate.preprocessing import resize
 
 RNG = np.random.default_rng(0)
 

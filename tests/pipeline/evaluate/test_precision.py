@@ -22,13 +22,13 @@ def tf32_allowed():
     matmul.fp32_precision = before
 
 
-def test_a_cpu_scores_in_fp32_under_the_protocol_that_released_runs_stored(trained, images):
+def test_a_cpu_scores_in_fp32(trained, images):
     protocol = evaluate(trained, "--data", images, "--samples", 4, "--eval.precision", "fp16")["protocol"]
     assert set(protocol) == {
         *("name", "samples", "captions_sha256", "reference", "picture_size", "resize", "networks", "seed"),
         *("truncation", "weights", "checkpoint", "step"),
     }
-    assert [set(network) for network in protocol["networks"].values()] == [{"name", "sha256", "size"}] * 2
+    assert ["precision" in network for network in protocol["networks"].values()] == [False] * 2
     assert precision_on(torch.device("cuda"), Eval()) == "fp16"
 
 

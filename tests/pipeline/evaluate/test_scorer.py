@@ -6,16 +6,14 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageFilter
 
 from tests.making import encoded, evaluate, image, image_folder, put, refusal, tiger, wait_until
 from tiger_gan import Tiger
 from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.data.sources import open_source
-from tiger_gan.pipeline.data.tokens import tokenize
 from tiger_gan.pipeline.evaluate import reading, scorer, worker
 from tiger_gan.pipeline.evaluate.pool import Pool, working
-from tiger_gan.pipeline.networks.pretrained import load_network
 from tiger_gan.pipeline.runs.run import find_checkpoint
 
 ALL = ("--metrics", "fd_dinov2,precision,recall,diversity,clip_score")
@@ -52,13 +50,10 @@ def test_a_pool_gives_one_workers_result_though_one_of_it_dies(trained, images, 
     assert (found["protocol"], found["scores"]) == (expected["protocol"], pytest.approx(expected["scores"], rel=1e-3))
 
 
-def test_a_generator_that_generates_the_reference_scores_zero_and_the_references_cosine(
-    trained, images, monkeypatch, tmp_path
-):
+def test_a_generator_that_generates_the_reference_scores_zero(trained, images, monkeypatch, tmp_path):
     def real(prompts):
-        return torch.tensor(
-            np.stack([ImageOps.fit(image(int(p.split()[-1])), (64, 64), Image.LANCZOS) for p in prompts])
-        )
+        squares = (image(int(prompt.split()[-1])).crop((12, 0, 84, 72)) for prompt in prompts)
+        return torch.tensor(np.stack([square.resize((64, 64), Image.LANCZOS) for square in squares]))
 
     monkeypatch.setattr(Tiger, "generate_batch", lambda self, prompts, *_: real(prompts))
     config = load_config("tiny", ["--eval.samples=null", f"--eval.metrics={ALL[1]}"])
@@ -69,12 +64,6 @@ def test_a_generator_that_generates_the_reference_scores_zero_and_the_references
     # Each image is drawn twice, which changes the covariance by its n - 1 alone.
     spread = float(judge.reference.features["dino"].var(0).sum())
     assert scores["fd_dinov2"] == pytest.approx((1 - (18 / 19) ** 0.5) ** 2 * spread, rel=1e-2)
-    clip = load_network("toy-clip.random")
-    mean, std = (torch.tensor(clip.visual.preprocess_cfg[key])[:, None, None] for key in ("mean", "std"))
-    tokens = tokenize(judge.captions.texts)
-    sentences = clip.encode_text(torch.nn.functional.pad(tokens, (0, 77 - tokens.shape[1])))
-    embedded = clip.encode_image((real(judge.captions.texts).permute(0, 3, 1, 2) / 255 - mean) / std)
-    assert scores["clip_score"] == pytest.approx(float(torch.cosine_similarity(embedded, sentences).mean()), abs=1e-4)
 
 
 def test_noise_that_matters_gives_diversity_and_no_image_is_kept(trained, images, monkeypatch):

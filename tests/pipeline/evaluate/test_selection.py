@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 from tests.making import ROOT, evaluate, image, put, refusal, run_process, tiger
 from tiger_gan import Tiger
@@ -37,7 +37,7 @@ def test_the_example_metric_is_scored_ranked_and_recorded(trained, images, own, 
     )
     flags = ("--data", images, "--samples", 4, "--metrics", "mine:sharpness")
     result = evaluate(trained, *flags)
-    real = [ImageOps.fit(image(n), (64, 64), Image.LANCZOS) for n in range(40, 50)]
+    real = [image(n).crop((12, 0, 84, 72)).resize((64, 64), Image.LANCZOS) for n in range(40, 50)]
     assert result["scores"] == {"mine:sharpness": pytest.approx(edges(made[0].numpy()) / edges(real), rel=1e-4)}
     series = Series(1, {step: result | {"scores": {"mine:sharpness": v}} for step, v in enumerate((1, 3, 2))})
     assert (series.metric, series.best) == ("mine:sharpness", 1)

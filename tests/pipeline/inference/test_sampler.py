@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save
 
 from tests.checks import assert_near
 from tests.making import BIN, contents, put, randomised, refusal, run_process, tiger
@@ -74,6 +75,26 @@ def test_another_text_encoder_or_a_later_format_is_refused(checkpoint):
         (checkpoint / "checkpoint.json").write_text(json.dumps(changed))
         with pytest.raises(TigerError, match=message):
             Tiger.load(checkpoint)
+
+
+@pytest.mark.parametrize("value", [float("nan"), 3e38])
+def test_a_generator_that_is_not_finite_gives_no_image_and_no_score(checkpoint, images, tmp_path, value):
+    weights = load((checkpoint / "ema.safetensors").read_bytes())
+    weights["to_rgb.weight"][:], weights["to_rgb.bias"][:] = value, value
+    record = json.loads((checkpoint / "checkpoint.json").read_text())
+    record["sha256"]["ema"] = hashlib.sha256(data := save(weights)).hexdigest()
+    put(checkpoint, {"ema.safetensors": data, "checkpoint.json": json.dumps(record)})
+    generate = ("generate", checkpoint, "a", "b", "--out", tmp_path / "out")
+    for command in (generate, (*generate, "--interpolate"), ("eval", checkpoint, "--data", images)):
+        assert "output is not finite" in refusal(*command)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_prompt_that_is_cut_is_named(trained, tmp_path, capsys):
+    tiger("generate", trained, "fits " * 75, "--out", tmp_path)
+    assert capsys.readouterr().err == ""
+    tiger("generate", trained, "short", "long " * 76, "--out", tmp_path)
+    assert "reads only its first 75 tokens. ('long long" in capsys.readouterr().err
 
 
 def test_truncation_narrows_the_noise_and_is_recorded(trained, tmp_path):
