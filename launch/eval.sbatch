@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Scores a run's checkpoints as they appear, and ends with the last. Near the time limit it requeues itself.
-# From the project's folder:  sbatch --gpus 1 --dependency after:TRAINING_JOB launch/eval.sbatch RUN --data COCO
+# From a checkout, or with `tiger` on the PATH:
+#   sbatch --gpus 1 --dependency after:TRAINING_JOB launch/eval.sbatch RUN --data COCO
 #SBATCH --job-name=tiger-eval
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=8

@@ -9,4 +9,4 @@ import sys
 from tiger_gan.pipeline.cli import main
 
 if __name__ == "__main__":
-    main(["train", *(word for word in sys.argv[1:] if not word.startswith("--local_rank="))])
+    main(["train", *sys.argv[1:]])

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Trains on every GPU of the allocation. Near the time limit it checkpoints and requeues itself.
-# From the project's folder:  sbatch --nodes 2 --gpus-per-node 8 launch/train.sbatch [the flags of tiger train]
+# From a checkout, or with `tiger` on the PATH:
+#   sbatch --nodes 2 --gpus-per-node 8 launch/train.sbatch [the flags of tiger train]
 #SBATCH --job-name=tiger
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
@@ -30,7 +31,7 @@ srun --kill-on-bad-exit --cpu-bind=none bash -c '
   hostfile=${TMPDIR:-/tmp}/tiger-hosts-$SLURM_JOB_ID-$SLURM_NODEID
   echo "$TIGER_HOSTS" >"$hostfile"
   exec deepspeed --hostfile "$hostfile" --no_ssh --node_rank "$SLURM_NODEID" \
-    --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" launch/train.py "$@"' - "$@" &
+    --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" "$(command -v tiger)" train "$@"' - "$@" &
 step=$!
 
 # A trapped signal ends `wait`, but not the step.

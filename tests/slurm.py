@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager
 
-from tests.making import ROOT, put, run_process, wait_until
+from tests.making import BIN, ROOT, put, run_process, wait_until
 from tests.servers import need, need_root, started
 
 CONFIG = """
@@ -38,20 +38,25 @@ wait
 
 
 @contextmanager
-def slurm(folder):
-    """Yields a function that runs a SLURM command in the project's folder, and returns what it printed."""
+def slurm(folder, site=None):
+    """Yields a function that runs a SLURM command and returns what it printed.
+
+    It runs in the project's folder, or with the package that is installed in `site`, in `folder`.
+    """
     need_root()
     for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip"):
         need(program)
     put(folder, {"slurm.conf": CONFIG.format(folder=folder), "state/.keep": ""})
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "SBATCH_"))}
     environment |= {"SLURM_CONF": str(folder / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if site:
+        environment |= {"PYTHONPATH": str(site), "PATH": f"{site}/bin:{BIN}:{environment['PATH']}"}
     apart = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-ec", BOOT]
     with started(apart, folder / "slurm.log", env=environment, cwd=folder) as process:
 
         def command(*words):
             return run_process(
-                "nsenter", f"--net=/proc/{process.pid}/ns/net", *words, env=environment, cwd=ROOT
+                "nsenter", f"--net=/proc/{process.pid}/ns/net", *words, env=environment, cwd=folder if site else ROOT
             ).stdout.strip()
 
         wait_until(lambda: (folder / "n2.pid").exists() or process.poll() is not None)

@@ -17,8 +17,8 @@ from .arguments import make_parser
 def main(argv: Sequence[str] | None = None) -> None:
     log_to_stderr()
     set_environment_defaults()
-    # `deepspeed` adds this flag, and also sets LOCAL_RANK.
-    words = [word for word in (sys.argv[1:] if argv is None else argv) if not word.startswith("--local_rank=")]
+    # `deepspeed` and `torch.distributed.launch` add this flag, and also set LOCAL_RANK.
+    words = [word for word in (sys.argv[1:] if argv is None else argv) if not re.match("--local[_-]rank=", word)]
     try:
         words, dotted = _without_settings(words)
         args, settings = make_parser().parse_known_args(words)

@@ -148,17 +148,33 @@ def make_parser() -> argparse.ArgumentParser:
     add("--interpolate", action="store_true", help="one animated PNG that passes through all the prompts and seeds")
     add("--frames", type=_at_least(1), default=24, help="of that, from one to the next (default: %(default)s)")
 
+    add = command("serve", commands.serve, "open a page to try prompts on, and OpenAI's images API")
+    add("model", help=f"{model}; a run's checkpoints can all be tried, as they appear")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=number_within(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
+
+    add = command("geneval", commands.geneval, "generate the images that GenEval's scorer reads")
+    add("model", help=model)
+    add("prompts", help="GenEval's evaluation_metadata.jsonl")
+    add("--out", required=True, help="a new folder")
+    add("--seed", type=_at_least(0), default=0, help="the first seed of each prompt (default: %(default)s)")
+    add("--count", type=_at_least(1), default=4, help="images for each prompt (default: %(default)s)")
+    add("--truncation", type=number_within(float, 0.01, 2), help="as for `tiger generate` (default: the model's)")
+
     add = command("export", commands.export, "write a model as a folder to take away")
     add("model", help=model)
     add("out", help="a new folder")
     add("--best", action="store_true", help="take the run's best scored checkpoint, not its newest")
-    add("--onnx", action="store_true", help="add model.onnx, with the text encoder in it")
+    add("--onnx", action="store_true", help="add model.onnx, its tokenizer and an example that needs no torch")
 
     add = command("import", commands.import_dfgan, "make an export of a generator that DF-GAN's own code saved")
     add("checkpoint", help="its state_epoch_*.pth")
     add("out", help="a new folder")
     add("--text_encoder", required=True, help="AttnGAN's text_encoder*.pth, which it was trained with")
     add("--vocabulary", required=True, help="that dataset's captions_DAMSM.pickle or captions.pickle")
+
+    add = command("scripts", commands.scripts, "write the scripts for sbatch, deepspeed and `ray job submit`")
+    add("out", nargs="?", default="launch", help="their folder (default: %(default)s)")
 
     add = command("dashboard", commands.dashboard, "open runs in MLflow")
     add("runs", nargs="+", metavar="run", help=several)

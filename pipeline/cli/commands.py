@@ -2,12 +2,14 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 
 from .. import storage
 from ..config.recipes import load_config
 from ..errors import TigerError
 from ..runs.resuming import resolve
 from ..runs.run import SWEEP_MARKER, Run, find_checkpoint, find_runs
+from .scripts import write_scripts
 from .source_flags import source_options, training_data
 
 
@@ -136,6 +138,23 @@ def generate(args: Namespace) -> None:
     from .generate import generate
 
     generate(args)
+
+
+def serve(args: Namespace) -> None:
+    from .serve import serve
+
+    serve(args)
+
+
+def geneval(args: Namespace) -> None:
+    from ..evaluate.geneval import write_geneval
+
+    count = write_geneval(args.model, args.prompts, args.out, args.seed, args.count, args.truncation)
+    print(f"{count:,} images are in {storage.resolve(args.out)}. Give that to GenEval's evaluate_images.py.")
+
+
+def scripts(args: Namespace) -> None:
+    write_scripts(Path(args.out).expanduser())
 
 
 def export(args: Namespace) -> None:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 CONTEXT = 77
 MAX_CHARACTERS = 2500  # more than that many tokens can spell. The tokenizer's time is quadratic in a word's length
-_tokenizer = cache(open_clip.SimpleTokenizer)
+clip_tokenizer = cache(open_clip.SimpleTokenizer)
 
 
 def tokenize(captions: Sequence[str]) -> Tensor:
     """At most 77 tokens each, cut after the longest."""
-    start, end = _tokenizer().sot_token_id, _tokenizer().eot_token_id
+    start, end = clip_tokenizer().sot_token_id, clip_tokenizer().eot_token_id
     rows = [[start, *token_numbers(caption)[: CONTEXT - 2], end] for caption in captions]
     tokens = np.zeros((len(rows), max(map(len, rows))), np.int64)
     for padded, row in zip(tokens, rows, strict=True):
@@ -40,9 +40,9 @@ def token_numbers(caption: str) -> list[int]:
     # Mending the text takes most of the tokenizer's time. Plain text needs none, and no token spans a space.
     if caption.isascii() and caption.isprintable() and "&" not in caption:
         return list(chain.from_iterable(map(_word, caption.split())))
-    return _tokenizer().encode(caption)
+    return clip_tokenizer().encode(caption)
 
 
 @lru_cache(2**17)
 def _word(word: str) -> list[int]:
-    return _tokenizer().encode(word)
+    return clip_tokenizer().encode(word)

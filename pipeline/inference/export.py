@@ -36,8 +36,15 @@ Compare a score only with others of the same protocol.
 {scores}
 """
 ONNX = """
+Or without torch, in this folder:
+
+```sh
+pip install onnxruntime tokenizers ftfy pillow
+python generate.py "a red bird" bird.png
+```
+
 `model.onnx` takes `tokens` and `noise`, and gives `pictures` as (batch, height, width, 3) bytes. `tokens` are int64,
-(batch, {context}) and padded with zeros; `Tiger.tokens(prompts)` makes them. A seed's noise, as float32 and
+(batch, {context}) and padded with zeros; `tokenizer.json` makes them. A seed's noise, as float32 and
 before any truncation, is
 `numpy.random.default_rng(numpy.random.SeedSequence(seed, spawn_key=[3])).standard_normal({noise})`.
 """
@@ -59,7 +66,7 @@ def write_export(out: str, config: Config, parts: dict[str, bytes], facts: dict[
         if onnx:
             from .to_onnx import write_onnx
 
-            usage = ONNX.format(context=write_onnx(folder, f"{folder}/model.onnx"), noise=config.model.noise_dim)
+            usage = ONNX.format(context=write_onnx(folder), noise=config.model.noise_dim)
         Path(folder, "README.md").write_text(_card(config, facts, usage), "utf-8")
         for name in sorted(storage.names(folder), key=EXPORT_MARKER.__eq__):
             storage.write(f"{out}/{name}", storage.read(f"{folder}/{name}"))

@@ -6,6 +6,7 @@ from tests.making import BIN, ROOT, SHORT, logged, refusal, run_process, tiger, 
 from tests.servers import free_ports
 from tests.slurm import slurm
 from tests.tracked import history, only_run
+from tests.wheel import install
 from tiger_gan.pipeline.distributed import cluster
 from tiger_gan.pipeline.runs.run import Run
 
@@ -44,11 +45,12 @@ def test_a_world_other_than_the_allocated_one_is_refused(shards, tmp_path, monke
 
 
 @pytest.mark.long
-def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored(shards, images, tmp_path_factory):
+def test_a_wheels_sbatch_job_on_two_nodes_is_signalled_requeues_and_is_scored(shards, images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     run, log = folder / "my run", folder / "job.log"
     command = ("--config", "tiny", "--train.steps", 40, "--checkpoint.every", 99, "--data", shards, "--run")
-    with slurm(folder) as do:
+    with slurm(folder, install(folder)) as do:
+        do("tiger", "scripts")
 
         def state(job):
             return re.search(r"JobState=(\w+)", do("scontrol", "show", "job", job))[1]
@@ -69,6 +71,7 @@ def test_an_sbatch_job_on_two_nodes_is_signalled_requeues_finishes_and_is_scored
         ends_well(job)
         ends_well(do(*submit, "launch/eval.sbatch", run, "--data", images))
     assert log.read_text().count("in a world of 2") == 2
+    assert "commit" not in Run(str(run)).facts()["code"]  # as a checkout's code would
     assert [step for step, _ in history(*only_run(run), "eval/fd_dinov2")] == [0, stopped, 40]
     assert [record["step"] for record in logged(run)] == list(range(1, 41))
     tiger("train", *command, folder / "whole", "--train.steps", 10)  # later, the GAN has magnified the rounding

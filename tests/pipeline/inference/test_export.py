@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -7,11 +8,23 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer
 
 from tests.making import ROOT, contents, evaluate, put, refusal, run_process, tiger
 from tiger_gan import Tiger
+from tiger_gan.models.recurrent import RecurrentText
+from tiger_gan.pipeline.inference.onnx_example import Model
+from tiger_gan.pipeline.inference.tokenizer_json import tokenizer_json
 from tiger_gan.pipeline.train.starting import tuning_config
 
+PROMPTS = [
+    "",
+    "A RED,\tunknown bird!!",
+    "it's 12 caf\u00e9s, caf\u00e9",
+    "word " * 99,
+    "<PERSON> &amp; caf\u00c3\u00a9",
+]
+PROMPTS += ["\u9ce5 \U0001f426\u200d\u2b1b", "\u039f\u0394\u039f\u03a3", "\u201cas\u201d a_s <end_of_text> a"]
 DRAW = """
 import sys
 from tiger_gan import Tiger
@@ -44,6 +57,24 @@ def test_onnxruntime_generates_the_runs_image_as_the_card_says(trained, exported
     inputs = {"tokens": model.tokens(["a red bird"] * count).numpy(), "noise": np.array(noise, np.float32)}
     (found,) = onnxruntime.InferenceSession(exported / "model.onnx").run(["pictures"], inputs)
     assert abs(found.astype(int) - np.stack(model.generate("a red bird", count=count))).max() <= 1
+
+
+def test_the_folders_example_generates_the_runs_image_without_torch(trained, exported, tmp_path):
+    blocked = put(tmp_path / "blocked", {f"{name}.py": "raise ImportError" for name in ("torch", "tiger_gan")})
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(blocked), *sys.path])}
+    run_process(sys.executable, exported / "generate.py", "A red bird!", tmp_path / "a.png", 4, env=environment)
+    model, light = Tiger.load(trained), Model(exported)
+    assert abs(np.asarray(Image.open(tmp_path / "a.png")).astype(int) - model.generate("A red bird!", 4)[0]).max() <= 1
+    light.config["eval"]["truncation"] = 0.5
+    assert abs(np.asarray(light.generate("a", 1)).astype(int) - model.generate("a", 1, 1, 0.5)[0]).max() <= 1
+    assert [light.tokens(prompt) for prompt in PROMPTS] == model.tokens(PROMPTS).tolist()
+    assert [name for name, data in contents(exported).items() if re.search(rb"site-packages|sampler\.py", data)] == []
+
+
+def test_attngans_tokenizer_is_exported_too():
+    text = RecurrentText(["<end>", "a", "red", "bird", "caf", "word", "it", "s", "12"], 2, 2)
+    tokenizer = Tokenizer.from_str(json.dumps(tokenizer_json(text)))
+    assert [tokenizer.encode(prompt).ids for prompt in PROMPTS] == text.tokenize(PROMPTS).tolist()
 
 
 def test_the_best_checkpoint_goes_with_its_scores_and_without_private_paths(trained, images, tmp_path):

@@ -2,15 +2,15 @@ import ipaddress
 import json
 import os
 import re
-import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from tests.making import ROOT, run_process, wait_until
+from tests.making import wait_until
 from tests.servers import need, started
+from tests.wheel import install
 
 TOYS = {"towers.clip": "clip", "towers.dino": "vit", "eval.clip": "clip", "eval.dino": "vit"}
 
@@ -31,33 +31,12 @@ def listening(process):
     return set()
 
 
-@pytest.fixture
-def installed(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("tiger_gan", "models", "pipeline", "configs"):
-        shutil.copytree(ROOT / folder, source / folder, symlinks=True)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / file, source)
-    run_process(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "--target",
-        site,
-        source,
-    )
-    shutil.rmtree(source)
-    return site
-
-
 @pytest.mark.long
-def test_the_demo_runs_from_an_installed_wheel_and_keeps_to_loopback_and_out_of_the_home(installed, tmp_path):
+def test_the_demo_runs_from_an_installed_wheel_and_keeps_to_loopback_and_out_of_the_home(tmp_path):
     for program in ("strace", "unshare", "ip"):
         need(program)
+    installed = install(tmp_path)
+    assert (installed / "tiger_gan/pipeline/inference/serving/page/index.html").is_file()
     (home := tmp_path / "home").mkdir()
     quiet = ("RAY_", "MLFLOW_", "DO_NOT_TRACK", "GLOO_", "PYTEST_", "CI", "XDG_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(quiet)} | {
