@@ -50,7 +50,10 @@ def slurm(folder, site=None):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "SBATCH_"))}
     environment |= {"SLURM_CONF": str(folder / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     if site:
-        environment |= {"PYTHONPATH": str(site), "PATH": f"{site}/bin:{BIN}:{environment['PATH']}"}
+        environment |= {
+            "PYTHONPATH": f"{site}:{os.getenv('PYTHONPATH', '')}".rstrip(":"),
+            "PATH": f"{site}/bin:{BIN}:{environment['PATH']}",
+        }
     apart = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-ec", BOOT]
     with started(apart, folder / "slurm.log", env=environment, cwd=folder) as process:
 

@@ -39,7 +39,7 @@ ONNX = """
 Or without torch, in this folder:
 
 ```sh
-pip install onnxruntime tokenizers ftfy pillow
+pip install onnxruntime "tokenizers==1.*" ftfy pillow
 python generate.py "a red bird" bird.png
 ```
 

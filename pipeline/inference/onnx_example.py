@@ -1,6 +1,6 @@
 """Generates an image from the export that this file is in, without torch.
 
-pip install onnxruntime tokenizers ftfy pillow
+pip install onnxruntime "tokenizers==1.*" ftfy pillow
 python generate.py "a red bird" bird.png [SEED]
 """
 
@@ -19,16 +19,16 @@ from tokenizers import Tokenizer
 class Model:
     def __init__(self, folder: Path) -> None:
         self.config = json.loads((folder / "config.json").read_text("utf-8"))["config"]
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
         self.session = onnxruntime.InferenceSession(folder / "model.onnx")
 
     def tokens(self, prompt: str) -> list[int]:
         if not self.config["text"]:  # CLIP mends its text first
             prompt = html.unescape(html.unescape(ftfy.fix_text(prompt.replace("<PERSON>", "person")))).lower()
-        encoding = self.tokenizer.encode(prompt)
-        if encoding.overflowing:
+        tokens = self.tokenizer.encode(prompt).ids
+        if len(self.tokenizer.encode(prompt, truncation=None, padding=None)) > len(tokens):
             print("The prompt is cut: the model reads only its start.", file=sys.stderr)
-        return encoding.ids
+        return tokens
 
     def noise(self, seed: int, truncation: float | None) -> np.ndarray:
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[3]))

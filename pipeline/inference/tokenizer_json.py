@@ -40,7 +40,7 @@ def _clip(source: Any) -> dict[str, Any]:
 
 def _known_words(numbers: dict[str, int]) -> dict[str, Any]:
     """A BPE with only whole words and no token for the unknown leaves unknown words out, as AttnGAN does."""
-    marked = {"type": "Metaspace", "replacement": WORD_START, "prepend_scheme": "always", "split": False}
+    marked = {"type": "Metaspace", "replacement": WORD_START, "prepend_scheme": "always", "split": True}
     vocabulary = {WORD_START + word: number for word, number in numbers.items()}
     return {
         "normalizer": _normalizer({"type": "Lowercase"}, _replace(r"[^\p{L}\p{N}_]+", " "), _replace("[^ -~]", "")),

@@ -73,7 +73,7 @@ def test_the_folders_example_generates_the_runs_image_without_torch(trained, exp
 
 def test_attngans_tokenizer_is_exported_too():
     text = RecurrentText(["<end>", "a", "red", "bird", "caf", "word", "it", "s", "12"], 2, 2)
-    tokenizer = Tokenizer.from_str(json.dumps(tokenizer_json(text)))
+    tokenizer = Tokenizer.from_str(json.dumps(tokenizer_json(text))).compile()
     assert [tokenizer.encode(prompt).ids for prompt in PROMPTS] == text.tokenize(PROMPTS).tolist()
 
 
