@@ -16,11 +16,14 @@ def resize(images: Tensor, size: int, filter: str = "bicubic") -> Tensor:
 
 
 def as_pillow(images: Tensor, size: int) -> Tensor:
-    """Pillow's bicubic resize of bytes, which does the width and then the height, and rounds after each."""
-    x = images.float()
-    for shape in ((images.shape[2], size), (size, size)):
-        x = F.interpolate(x, shape, mode="bicubic", antialias=True).add(0.5).floor().clamp(0, 255)
-    return x
+    """Pillow's bicubic resize of squares, which does the width and then the height, and rounds after each."""
+    identity = torch.eye(side := images.shape[-1], dtype=torch.float64, device=images.device)
+    weights = F.interpolate(identity[None, None], (side, size), mode="bicubic", antialias=True)[0, 0]
+    weights = (weights * 2**22).round() / 2**22  # its fixed point, which decides the many ties
+    x = images.double()
+    for _ in range(2):
+        x = (x @ weights + 0.5).floor().clamp(0, 255).mT
+    return x.float()
 
 
 def as_gigagan(images: Tensor, size: int) -> Tensor:

@@ -10,13 +10,14 @@ import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torchvision.transforms.functional import center_crop, normalize, to_tensor
+from torchvision.transforms.functional import center_crop, normalize, pil_to_tensor, to_tensor
 
 from tests.checks import assert_near
 from tests.making import ROOT, encoded, evaluate, put, refusal, tiger
 from tiger_gan.pipeline.config.evaluation import Eval
 from tiger_gan.pipeline.data.sources.rows import Row
 from tiger_gan.pipeline.evaluate.extractors import load_extractor
+from tiger_gan.pipeline.evaluate.preprocessing import as_pillow
 from tiger_gan.pipeline.evaluate.reading import square
 from tiger_gan.pipeline.networks.pretrained import load_network
 
@@ -72,6 +73,12 @@ def test_cmmd_is_the_scaled_mmd_of_unit_clip_vectors(scores):
     expected = 1000 * float(signs @ (-torch.cdist(features, features).square() / 200).exp() @ signs)
     assert scores("--metrics", "cmmd")["scores"]["cmmd"] == pytest.approx(expected, rel=1e-3)
     assert expected > 0.01
+
+
+@pytest.mark.parametrize("size", [224, 336])
+def test_the_resize_for_clip_is_pillows_to_the_bit(size):
+    found = as_pillow(pil_to_tensor(image := grain(0, 256, 256))[None], size)[0]
+    assert torch.equal(found, pil_to_tensor(image.resize((size, size), Image.BICUBIC)).float())
 
 
 @pytest.mark.parametrize("size", [(101, 80), (80, 103), (90, 80)])
