@@ -1,17 +1,22 @@
 """VQ-Diffusion through the commands, from a tokenizer's training to an export."""
 
+import base64
+import io
 import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from fastapi.testclient import TestClient
 from PIL import Image
 
 from tests.checks import checksums
 from tests.making import evaluate, image, logged, refusal, tiger
 from tiger_gan import Tiger, TigerError
 from tiger_gan.pipeline.config.recipes import RECIPES, dump_config, load_config, read_table, stored_config
+from tiger_gan.pipeline.inference.serving.app import make_app
+from tiger_gan.pipeline.inference.serving.steps import Steps
 from tiger_gan.pipeline.networks.vq import TOY, build_autoencoder, load_tokenizer, packed, unpacked
 from tiger_gan.pipeline.runs.run import find_checkpoint
 from tiger_gan.pipeline.train.starting import check_start, first_state, tuning_config
@@ -57,6 +62,16 @@ def test_an_export_carries_its_tokenizer_and_names_no_path(runs, tmp_path):
     record["config"]["vq"]["tokenizer"] = str(tmp_path / "elsewhere")
     (out / "config.json").write_text(json.dumps(record))
     assert [tuning_config(str(model), []).vq.tokenizer for model in (out, runs / "whole")] == [None, None]
+
+
+def test_the_server_gives_the_samplers_images_at_any_step(runs):
+    client, wish = TestClient(make_app(Steps(str(runs / "whole")), ["*"])), {"prompt": "a rose", "seed": 3, "step": 2}
+    served = client.post("/v1/images/generations", json=wish | {"n": 2}).json()["data"]
+    own = Tiger.load(runs / "whole/checkpoints/00000002").generate("a rose", seed=3, count=2)
+    for entry, expected in zip(served, own, strict=True):
+        found = np.asarray(Image.open(io.BytesIO(base64.b64decode(entry["b64_json"]))), int)
+        assert np.abs(found - expected).max() <= 1
+    assert "Interpolation does not apply" in client.post("/api/interpolations", json=wish | {"other": "a"}).text
 
 
 def test_fine_tuning_is_held_to_the_models_tokenizer_and_process(runs):

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from numpy.random import default_rng
 
 from tests.checks import assert_all_near, assert_near
 from tests.forking import on_ranks
@@ -106,3 +107,15 @@ def test_a_trained_tokenizer_rounds_and_decodes_as_it_did_in_training():
     assert len((tokens := tokenizer.encode(images)).unique()) > 4
     expected = ((autoencoder(images / 127.5 - 1)[0] + 1) * 127.5).round().clamp(0, 255).permute(0, 2, 3, 1)
     assert (tokenizer.decode(tokens) - expected).abs().max() <= 1 < expected.std()
+
+
+@pytest.mark.parametrize(("flag", "reads"), [("--vq.autoregressive=true", True), ("--vq.text=false", False)])
+def test_the_other_decoders_generate_and_only_one_with_text_reads_the_prompt(flag, reads):
+    trainer = trainer_of("vq_diffusion_tiny", "--vq.timesteps=100", "--vq.blocks=1", flag)
+    randomised(trainer.model.transformer).head.weight.data *= 20
+    sampler = family_of(trainer.config).sampler(
+        trainer.config, trainer.state()["generator"], trainer.text, ALONE.device
+    )
+    rose, again, lily = (sampler.sample_tokens([text], [default_rng(0)], 1) for text in ("rose", "rose", "lily"))
+    assert torch.equal(rose, again)
+    assert torch.equal(rose, lily) != reads
