@@ -38,6 +38,8 @@ def tuning_config(model: str, flags: list[str]) -> Config:
         update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation, "losses": {}, "changes": ()}
     )
     config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED})
+    if config.vq:  # the model has its tokenizer with it, and must not name a path
+        config = with_values(config, {"vq.tokenizer": None, "vq.subfolder": None})
     keys = [key for key in AT_MOST if config.family == "gan" or applies(key, config.family)]
     limits = [f"--{key}={min(config.flat()[key], AT_MOST[key])}" for key in keys]
     tuning = with_flags(config, [*limits, f"--train.start_from={model}", *flags])
