@@ -22,7 +22,6 @@ from ..config.schema import Config
 from ..config.vq import Vq, Vqvae
 from ..errors import TigerError
 from ..runs.run import find_checkpoint, is_model
-from .fastpath import randomised
 
 TOY = Vqvae(widths=(4, 4, 4, 4, 8), layers=1, levels=(3, 3, 2))
 PREFIX, SETTINGS = "tokenizer.", "tokenizer_settings"
@@ -64,7 +63,10 @@ def load_tokenizer(vq: Vq) -> Tokenizer:
     """A tokenizer's run or export, or a `VQModel` in a folder or on the hub."""
     assert vq.tokenizer
     if (name := vq.tokenizer) == "random":
-        tokenizer = Tokenizer(randomised(build_autoencoder(TOY)).model)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            tokenizer = Tokenizer(build_autoencoder(TOY).model)
+        tokenizer.model.quant_conv.weight.mul_(5)  # so that its latents reach many codes
     elif storage.hub_id(name) or not is_model(name):
         return Tokenizer(_from_diffusers(name, vq.subfolder), vq.zero_to_one)
     elif settings := (checkpoint := find_checkpoint(name)).config.vqvae:
@@ -112,4 +114,4 @@ def unpacked(vq: Vq, weights: dict[str, Tensor]) -> tuple[Tokenizer, dict[str, T
 
 def tokenizer_identity(tokenizer: Tokenizer) -> dict[str, str]:
     """It has no path for a name, since exports carry it."""
-    return {"name": "the tokenizer", "sha256": hashlib.sha256(save(packed(tokenizer))).hexdigest()}
+    return {"name": "VQModel", "sha256": hashlib.sha256(save(packed(tokenizer))).hexdigest()}

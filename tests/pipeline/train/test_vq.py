@@ -66,6 +66,8 @@ def all_cases(ranks):
 
 
 def test_two_ranks_equal_one_process_under_every_backend(tmp_path):
+    trainer = trainer_of(*VQ)
+    assert len(trainer.tokenizer.encode(random_batch(trainer.config, 1).images).unique()) > 4
     alone = cache(lambda words, steps: after_steps(ALONE, words, steps))
     assert alone(VQ, 2)["visits"].min() > 10
     for (words, _, steps), found in zip(cases(), on_ranks(tmp_path, 2, all_cases)[0], strict=True):
