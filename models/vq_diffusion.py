@@ -33,7 +33,7 @@ class VqDiffusion(nn.Module):
     def observe(self, squares: Tensor, counts: Tensor) -> None:
         """Takes in a whole batch: for each timestep, the sum of its images' squared KL, and their number."""
         self.kl_squares.lerp_(squares / counts.clamp(min=1), 0.1 * counts.clamp(max=1))
-        self.visits += counts
+        self.visits.add_(counts)
 
     def forward(
         self, weights: Tensor, t: Tensor, clean: Tensor, caption: Caption, uniform: Tensor

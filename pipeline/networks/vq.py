@@ -105,7 +105,7 @@ def unpacked(vq: Vq, weights: dict[str, Tensor]) -> tuple[Tokenizer, dict[str, T
     from diffusers import VQModel
 
     with torch.device("meta"):
-        model = VQModel(**json.loads(weights[SETTINGS].numpy().tobytes()))
+        model: Any = VQModel(**json.loads(weights[SETTINGS].numpy().tobytes()))
     own = {name.removeprefix(PREFIX): tensor for name, tensor in weights.items() if name.startswith(PREFIX)}
     model.load_state_dict(own, assign=True)
     others = {name: tensor for name, tensor in weights.items() if not name.startswith((PREFIX, SETTINGS))}

@@ -1,6 +1,6 @@
 """VQ-Diffusion's training step."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...models.towers import TextTower
 from ...models.transformer import Caption, encode_caption
 from ..config.schema import Config
 from ..data.loader import Batch
@@ -61,7 +62,7 @@ class VqTrainer(Trainer):
         return super().step(batch._replace(tokens=tokens, noise=uniform), step)
 
     def encode(self, batch: Batch) -> Encoded:
-        caption = encode_caption(self.text, batch.tokens, self.vq.text_blocks)
+        caption = encode_caption(cast(TextTower, self.text), batch.tokens, self.vq.text_blocks)
         return Encoded(self.tokenizer.encode(batch.images).flatten(1), caption, batch.noise)
 
     def update(self, micro_batches: list[Encoded], skipped: frozenset[str]) -> Tensors:
