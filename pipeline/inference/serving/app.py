@@ -29,7 +29,7 @@ def make_app(steps: Steps, hosts: list[str]) -> FastAPI:
     app = FastAPI(title="tiger-gan", docs_url=None, redoc_url=None, max_body_size=MAX_BODY)
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False)
     app.mount("/page", StaticFiles(directory=PAGE, follow_symlink=True))
-    for kind in (TigerError, RequestValidationError, HTTPException):
+    for kind in (TigerError, OSError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refusal)
     batcher = Batcher(steps)
 
@@ -67,7 +67,7 @@ def make_app(steps: Steps, hosts: list[str]) -> FastAPI:
 async def _refusal(_: Any, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         return _error(error.status_code, error.detail)
-    if isinstance(error, Damaged):  # its own message has a path of this machine
+    if isinstance(error, Damaged | OSError):  # their own messages have a path of this machine
         return _error(500, "That checkpoint is damaged, or has just been pruned. Ask for another step.")
     if not isinstance(error, RequestValidationError):
         return _error(STATUSES.get(type(error), 400), str(error))
