@@ -1,18 +1,18 @@
-# One GPU, minutes, and a few thousand images of your own.
+# One GPU, minutes, and a few thousand images of your own: the `demo` recipe at 256 px.
+base: demo
 model:
+  size: 256
   width: 32
 towers:
-  dino:
-    name: vit_small_patch16_224.dino
+  dino: {size: 224}
+  resnet: {size: 256}
 train:
   steps: 2000
   batch_size: 64
-  crop: 0.85
+  calibration: 2048
   log_every: 20
 checkpoint:
   every: 500
 eval:
   samples: 2000
-  metrics: [fd_dinov2, precision, recall, diversity, clip_score]
-  dino:
-    name: vit_small_patch14_dinov2.lvd142m
+  dino: {size: 224}
