@@ -2,12 +2,14 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 
 from .. import storage
 from ..config.recipes import load_config
 from ..errors import TigerError
 from ..runs.resuming import resolve
 from ..runs.run import SWEEP_MARKER, Run, find_checkpoint, find_runs
+from .scripts import write_scripts
 from .source_flags import source_options, training_data
 
 
@@ -138,6 +140,23 @@ def generate(args: Namespace) -> None:
     generate(args)
 
 
+def serve(args: Namespace) -> None:
+    from .serve import serve
+
+    serve(args)
+
+
+def geneval(args: Namespace) -> None:
+    from ..evaluate.geneval import write_geneval
+
+    count = write_geneval(args.model, args.prompts, args.out, args.seed, args.count, args.truncation)
+    print(f"{count:,} images are in {storage.resolve(args.out)}. Give that to GenEval's evaluate_images.py.")
+
+
+def scripts(args: Namespace) -> None:
+    write_scripts(Path(args.out).expanduser())
+
+
 def export(args: Namespace) -> None:
     from ..inference.export import export
     from ..runs.scores import all_series, in_use
@@ -164,7 +183,10 @@ def import_dfgan(args: Namespace) -> None:
 def dashboard(args: Namespace) -> None:
     runs = find_runs(args.runs)
     from ..tracking.dashboard import open_dashboard
+    from ..tracking.permission import check_server
 
+    if not args.local:
+        check_server(runs)
     open_dashboard(runs, args.port, args.local)
 
 

@@ -21,6 +21,7 @@ from .documents import parse_yaml
 from .schema import Config, flatten
 from .secrets import redacted
 from .sections import Loss, Pixels, Text
+from .vq import Vq, Vqvae
 
 RECIPES, TABLES = (
     {path.stem: str(path) for path in sorted(Path(__file__).parents[2].glob(f"{folder}/*.yaml"))}
@@ -119,6 +120,9 @@ def build(base: Config, changes: list[Layer]) -> Config:
         unset = base.parallel.model_copy(update={"zero_stage": None, "deepspeed_config": None})
         base = base.model_copy(update={"parallel": unset})
     layers = [("the defaults", base.model_dump()), *changes]
+    for key in ("vq", "vqvae"):  # a section whose lines are all commented out is null
+        if merged(layers)[key] is None and any(settings.get(key) is not None for _, settings in layers):
+            raise TigerError(f"`{key}` is empty, which would make its base a GAN. Remove that line, or fill it.")
     try:
         return Config.model_validate(merged(layers))
     except ValidationError as error:
@@ -192,7 +196,7 @@ def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 def all_keys() -> list[str]:
     """With those of the sections that are off by default."""
-    sections: dict[str, Any] = {"text": Text, "pixels": Pixels, "losses.NAME": Loss}
+    sections: dict[str, Any] = {"text": Text, "pixels": Pixels, "losses.NAME": Loss, "vq": Vq, "vqvae": Vqvae}
     optional = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
     return [key for key in Config().flat() if key not in sections] + optional
 
