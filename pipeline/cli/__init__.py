@@ -6,10 +6,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ..config.secrets import redacted
 from ..errors import Stopped, TigerError
 from ..jobs.api import set_environment_defaults
 from ..runs.logs import log_to_stderr
+from ..storage.secrets import redacted
 from . import commands
 from .arguments import make_parser
 

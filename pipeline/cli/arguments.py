@@ -144,6 +144,9 @@ def make_parser() -> argparse.ArgumentParser:
         type=number_within(float, 0.01, 2),
         help="lower gives less variety and more typical images (default: the model's)",
     )
+    add("--steps", type=_at_least(1), help="for VQ-Diffusion: fewer are faster (default: the model's)")
+    add("--image", metavar="FILE", help="for VQ-Diffusion: an image to inpaint, with or without a prompt")
+    add("--mask", metavar="FILE", help="of that image: white where to generate, and black where to keep")
     add("--grid", action="store_true", help="one captioned sheet, in place of a file each")
     add("--interpolate", action="store_true", help="one animated PNG that passes through all the prompts and seeds")
     add("--frames", type=_at_least(1), default=24, help="of that, from one to the next (default: %(default)s)")

@@ -17,6 +17,7 @@ class Eval(Section):
     prompts: Path | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
     truncation: Annotated[float, Field(gt=0, le=2)] | None = None
+    sampling_steps: PositiveInt | None = None
     weights: Literal["ema", "raw"] = "ema"
     samples: Annotated[int, Field(ge=2)] | None = None
     interim_samples: Annotated[int, Field(ge=4)] | None = 5000

@@ -17,9 +17,9 @@ from ruamel.yaml import YAML
 
 from .. import plugins, storage
 from ..errors import TigerError
+from ..storage.secrets import redacted
 from .documents import parse_yaml
 from .schema import Config, flatten
-from .secrets import redacted
 from .sections import Loss, Pixels, Text
 from .vq import Vq, Vqvae
 

@@ -20,7 +20,7 @@ from pydantic import (
 
 from .. import plugins, storage
 from ..errors import TigerError
-from .secrets import redacted
+from ..storage.secrets import redacted
 
 Plugin = Annotated[str, Field(pattern=plugins.PATTERN)]  # `module:name`, of an object in the user's own code
 Path = Annotated[str, AfterValidator(storage.resolve)]  # made absolute, for workers in other folders

@@ -95,6 +95,7 @@ class Scorer:
         return {
             **self._protocol(self.captions),
             "truncation": self.settings.truncation,
+            **({"sampling_steps": self.settings.sampling_steps} if self.settings.sampling_steps else {}),
             "weights": self.settings.weights,
         }
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,11 +32,15 @@ def watch(
     series, full = begin_series(run, light.protocol, scorer.protocol)
     rested = began + (time.monotonic() - began) / share  # reading the reference was work too
     damaged: set[int] = set()
+    listed: dict[tuple[int, int | None], set[int]] = {}  # the scored steps, by series and attempt
     training = True
 
-    def unscored(number: int, steps: Iterable[int]) -> list[int]:
-        scored = damaged.union(run.numbers(f"scores/{number}"))
-        return [step for step in steps if step not in scored and run.has_checkpoint(step)]
+    def unscored(number: int, steps: list[int]) -> list[int]:
+        """A long run has many scores, so they are listed again only for a step that is not known to have one."""
+        scored = listed.setdefault((number, facts.get("attempt")), set())
+        if set(steps) - scored - damaged:
+            scored.update(run.numbers(f"scores/{number}"))
+        return [step for step in steps if step not in scored and step not in damaged and run.has_checkpoint(step)]
 
     while not (stop and stop.is_set()):
         facts = run.facts()

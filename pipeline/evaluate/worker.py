@@ -103,9 +103,10 @@ class Worker:
         if not self._model or self._model[0] != checkpoint.record["sha256"]:
             self._text = self._text or load_text(checkpoint)
             weights = checkpoint.tensors(self.settings.part)
+            config = checkpoint.config.model_copy(update={"eval": self.settings})
             self._model = (
                 checkpoint.record["sha256"],
-                family_of(checkpoint.config).sampler(checkpoint.config, weights, self._text, self.device),
+                family_of(config).sampler(config, weights, self._text, self.device),
             )
         return self._model[1]
 

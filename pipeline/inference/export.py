@@ -19,7 +19,7 @@ library_name: tiger-gan
 pipeline_tag: text-to-image
 ---
 
-# A text-to-image GAN, at {size} px
+# {kind}, at {size} px
 
 {origin} It was exported by tiger-gan {version}. Captions are encoded by `{text}`.
 
@@ -35,6 +35,7 @@ Compare a score only with others of the same protocol.
 
 {scores}
 """
+KINDS = {"gan": "A text-to-image GAN", "vq": "VQ-Diffusion", "vqvae": "A tokenizer for VQ-Diffusion"}
 ONNX = """
 Or without torch, in this folder:
 
@@ -58,6 +59,8 @@ def export(checkpoint: Checkpoint, out: str, onnx: bool = False) -> None:
 
 def write_export(out: str, config: Config, parts: dict[str, bytes], facts: dict[str, Any], onnx: bool = False) -> None:
     """Writes an export's files into `out`. `config.json` comes last, and marks it as complete."""
+    if onnx and config.family != "gan":
+        raise TigerError("--onnx applies only to a GAN. Leave it out.")
     if storage.is_file(out := storage.resolve(out)) or storage.names(out):
         raise TigerError(f"{out} already holds something. Name a new or empty folder.")
     with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # so that a failure leaves nothing in `out`
@@ -109,5 +112,11 @@ def _card(config: Config, facts: dict[str, Any], usage: str) -> str:
     text = facts["towers"]["clip.text"]["name"]
     scores = "\n\n".join(tables) or "This checkpoint was not scored in its run."
     return CARD.format(
-        size=config.model.size, origin=origin, version=version("tiger-gan"), text=text, onnx=usage, scores=scores
+        kind=KINDS[config.family],
+        size=config.model.size,
+        origin=origin,
+        version=version("tiger-gan"),
+        text=text,
+        onnx=usage,
+        scores=scores,
     )

@@ -109,7 +109,10 @@ class Tiger:
         """
         checkpoint, device = find_checkpoint(model), torch.device(device or best_device())
         text, path = load_text(checkpoint), sampling_path(device, compile)
-        return cls.from_weights(checkpoint.config, checkpoint.tensors("ema"), text, device, path)
+        from .vq_sampler import VqSampler  # a subclass
+
+        kind = cls if checkpoint.config.family == "gan" else VqSampler
+        return kind.from_weights(checkpoint.config, checkpoint.tensors("ema"), text, device, path)
 
     @classmethod
     def from_weights(

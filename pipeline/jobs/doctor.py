@@ -14,7 +14,6 @@ import torch
 
 from ..config.recipes import with_flags
 from ..config.schema import Config
-from ..config.secrets import redacted
 from ..data.shards import Shards
 from ..distributed.launcher import join_world, launched_rank
 from ..distributed.ranks import Ranks
@@ -22,6 +21,7 @@ from ..errors import TigerError
 from ..evaluate.pool import working
 from ..runs.run import Run
 from ..storage import lease
+from ..storage.secrets import redacted
 from . import all_reduce, probes, weights
 from .findings import Finding, attempt
 from .nodes import on_nodes, ray_nodes

@@ -8,7 +8,6 @@ from functools import partial
 
 from .. import plugins, storage
 from ..config.schema import Config
-from ..config.secrets import redacted
 from ..data.holding import held_out_share
 from ..data.mixture import Mix, open_data
 from ..data.options import Options
@@ -21,6 +20,7 @@ from ..distributed.launcher import check_world, launched_rank, launched_size
 from ..errors import TigerError
 from ..evaluate.reference import held_out
 from ..runs.run import Run
+from ..storage.secrets import redacted
 from ..train.starting import check_start
 from . import devices, weights
 from .nodes import on_nodes, ray_nodes

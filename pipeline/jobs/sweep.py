@@ -11,7 +11,6 @@ from .. import storage
 from ..config.changes import at, with_rescues
 from ..config.recipes import Table, load_config, read_table, stored_config
 from ..config.schema import Config
-from ..config.secrets import redacted
 from ..data.options import Options
 from ..data.plan import plan
 from ..data.sharding import shard
@@ -20,6 +19,7 @@ from ..errors import TigerError
 from ..runs.comparing import markdown_table
 from ..runs.run import FORMAT, SWEEP_MARKER, Run
 from ..runs.scores import Series, reported
+from ..storage.secrets import redacted
 from . import training
 from .devices import steps_left
 from .preflight import Inputs, Preflight

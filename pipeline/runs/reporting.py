@@ -26,7 +26,7 @@ def showing_progress(run: Run, config: Config, start: int) -> Iterator[None]:
                         "Skipped %d step(s) up to step %d: the gradient was not finite.", skipped, record["step"]
                     )
                 speed = record["speed/pictures_per_second"]
-                losses = "".join(f", {net} {record[f'loss/{net}']:.2f}" for net in "dg" if "loss/d" in record)
+                losses = "".join(f", {net} {record[f'loss/{net}']:.2f}" for net in "dg" if f"loss/{net}" in record)
                 bar.show(record["step"], speed / record["settings/batch_size"], f"{speed:,.1f} images/s{losses}")
 
     with Progress("Training", "step", config.train.steps, start) as bar, repeating(show, 1, 10):

@@ -21,6 +21,7 @@ NEEDS = (
     "torchvision",
     "open_clip_torch",
     "timm",
+    "diffusers",
     "pydantic",
     "ruamel.yaml",
     "fsspec",

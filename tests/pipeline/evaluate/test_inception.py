@@ -58,7 +58,12 @@ def test_fid_and_kid_are_clean_fids_own_on_the_saved_images(trained, weights, re
         network = InceptionV3W(str(weights.parent), download=False)
         options = {"num_workers": 0, "device": torch.device("cpu"), "verbose": False}
         theirs = [fid.get_folder_features(str(folder), network, **options) for folder in (real, drawn)]
-        expected = {"fid": fid.fid_from_feats(*theirs), "kid": fid.kernel_distance(*theirs, 1)}
+        # The distance is the same within the features' span, where its square root is of 12 rows and not 2,048.
+        span = np.linalg.qr(np.concatenate(theirs).astype(float).T)[0]
+        expected = {
+            "fid": fid.fid_from_feats(*(rows @ span for rows in theirs)),
+            "kid": fid.kernel_distance(*theirs, 1),
+        }
     assert {name: result["scores"][name] for name in expected} == pytest.approx(expected, rel=1e-3)
     assert expected["fid"] > 1 and 1 <= result["scores"]["inception_score"] <= 2
     assert result["protocol"]["networks"]["fid"]["name"] == "inception-2015-12-05.pt"

@@ -67,7 +67,7 @@ def two_steps(name, *flags):
     return gan, before, metrics
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith("vq_")])
 def test_every_recipe_trains(name):
     assert two_steps(name)[2]["grad_norm/g"] > 0
 
