@@ -230,7 +230,7 @@ def _on_host(batches: Iterator[Tensor]) -> Iterator[np.ndarray]:
         images, lowest = (tensor.to("cpu", non_blocking=True) for tensor in (levels.to(torch.uint8), levels.min()))
         return images, lowest, levels.is_cuda and torch.cuda.current_stream(levels.device).record_event()
 
-    for (images, lowest, copied), _ in pairwise(chain(map(copying, batches), [(None, None, None)])):
+    for (images, lowest, copied), _ in pairwise(chain(map(copying, batches), [(torch.empty(0), 0, None)])):
         if copied:
             copied.synchronize()
         if lowest < 0:
