@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ...models import kernels
-from ...models.generator import Generator
+from ...models.generator import BaseGenerator
 from ..config.schema import Config
 from ..data.tokens import padded
 from ..distributed.graphs import WARM_CALLS, Replayed
@@ -48,7 +48,7 @@ class NotFinite(TigerError):
 class Sampler(nn.Module):
     """Turns tokens and noise into (batch, size, size, 3) levels from 0 to 255, and -1 where none is finite."""
 
-    def __init__(self, generator: Generator, text: Any) -> None:
+    def __init__(self, generator: BaseGenerator, text: Any) -> None:
         super().__init__()
         self.generator, self.text = generator, text
 
@@ -93,7 +93,7 @@ def _padded(tokens: Tensor, text: Any) -> Tensor:
 class Tiger:
     """A generator with the text encoder that it was trained with."""
 
-    def __init__(self, config: Config, generator: Generator, text: Any, path: FastPath) -> None:
+    def __init__(self, config: Config, generator: BaseGenerator, text: Any, path: FastPath) -> None:
         self.config, self.generator, self.text, self.truncation = config, generator, text, config.eval.truncation
         self.sampler, self.device, self.path = Sampler(generator, text), generator.device, path
         self._samplers: dict[int, Callable[[Tensor, Tensor], Tensor]] = {}  # by batch size
