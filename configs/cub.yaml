@@ -6,5 +6,5 @@ checkpoint:
   every: 2500
 eval:
   protocol: galip # as the paper's Table 1 probably is
-  passes: 10
+  passes: 12 # as GALIP's code makes
   metrics: [fid, fd_dinov2, clip_score]

@@ -49,7 +49,7 @@ CAPTION = "a red and blue train leaves a small station on a sunny day while two 
 
 def with_random_networks(config: Config) -> Config:
     names = {f"towers.{key}": tower.name for key, tower in config.towers.items() if tower}
-    names |= {f"eval.{role}": getattr(config.eval, role).name for role in ("dino", "clip", "retrieval")}
+    names |= {f"eval.{role}": getattr(config.eval, role).name for role in ("dino", "clip", "retrieval", "cmmd")}
     flags = [f"--{key}.name={name.partition('.')[0]}.random" for key, name in names.items()]
     return with_flags(config, [*flags, "--train.start_from=null"])
 

@@ -29,6 +29,7 @@ RECIPES, TABLES = (
 )
 FORMER = {"demo": "paper_demo", "small": "paper_small"}  # what these names meant in release 0.1.0
 ROW_NAME = r"(?!shards$|cache$|mlflow$)\w[\w-]*"  # it names a folder beside those three
+NAMES_CODE = r"\.(generator|function|name|metrics)$"  # in any other setting, `a:b` may be a stranger's file name
 
 Source = str | os.PathLike[str] | Mapping[str, Any]  # a recipe's name, a YAML file, or what such a file holds
 Layer = tuple[str, dict[str, Any]]  # where some settings came from, and the settings
@@ -68,15 +69,14 @@ def split_source(source: Source | None) -> tuple[str | None, list[Layer]]:
 
 
 def stored_config(path: str) -> Config:
-    """A run's own config, which may be someone else's."""
-    return build(Config(), read_layers(path))
+    """A run's own config, which may be someone else's. So it cannot lead to another file by a `base`."""
+    return build(Config(), [(path, _read_settings(path, path))])
 
 
 def trusted(layers: list[Layer]) -> list[Layer]:
     """Allows the modules that the layers name to be imported."""
-    words = (
-        word for _, settings in layers for v in flatten(settings).values() for word in re.findall(r"[\w.:]+", str(v))
-    )
+    values = (v for _, settings in layers for key, v in flatten(settings).items() if re.search(NAMES_CODE, key))
+    words = (word for value in values for word in re.findall(r"[\w.:]+", str(value)))
     plugins.allow(word.partition(":")[0] for word in words if plugins.is_plugin(word))
     return layers
 
@@ -148,16 +148,19 @@ def read_layers(name: str, seen: tuple[str, ...] = (), former: bool = False) -> 
     path = RECIPES.get(name) or storage.resolve(name)
     if path in seen:
         raise TigerError(f"{path} is its own base. Remove one `base` line.")
-    if not storage.is_file(path):
-        raise TigerError(f"There is no config {name}. Name a YAML file, or one of the recipes: {', '.join(RECIPES)}.")
-    settings = parse_yaml(storage.read_text(path), path)
-    if not isinstance(settings, dict):
-        raise TigerError(f"{path} should hold `key: value` lines, such as `base: small`.")
-    if "base" not in settings:
+    if "base" not in (settings := _read_settings(path, name)):
         return [(path, settings)]
     if not isinstance(base := settings.pop("base"), str):
         raise TigerError(f"`base` in {path} should name a recipe or a file.")
     return [*read_layers(_beside(path, base), (*seen, path), former), (path, settings)]
+
+
+def _read_settings(path: str, name: str) -> dict[str, Any]:
+    if not storage.is_file(path):
+        raise TigerError(f"There is no config {name}. Name a YAML file, or one of the recipes: {', '.join(RECIPES)}.")
+    if not isinstance(settings := parse_yaml(storage.read_text(path), path), dict):
+        raise TigerError(f"{path} should hold `key: value` lines, such as `base: small`.")
+    return settings
 
 
 def parse_flags(flags: Sequence[str]) -> list[Layer]:

@@ -142,8 +142,3 @@ def for_shard(row: Row, size: int, min_size: int | None, unpad: bool = True) -> 
     fitted.info["icc_profile"] = image.info.get("icc_profile")
     _srgb(fitted).save(file, "JPEG", quality=QUALITY)
     return file.getvalue()
-
-
-def square(row: Row, size: int) -> np.ndarray:
-    """The centre, Lanczos-resized, as (size, size, 3) bytes: a reference image for scoring."""
-    return np.asarray(ImageOps.fit(decode(row), (size, size), Image.Resampling.LANCZOS))

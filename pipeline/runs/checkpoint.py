@@ -60,6 +60,8 @@ class Checkpoint:
         self.record = storage.versioned(record, f"{path}/{marker}", FORMAT)
         if missing := {"step", "config", "sha256"} - self.record.keys():
             raise TigerError(f"{path}/{marker} lacks `{min(missing)}`. Restore it, or use another checkpoint.")
+        if not all(part.isidentifier() for part in self.record["sha256"]):  # they become file names
+            raise Damaged(f"{path}/{marker}")
         self.step: int = self.record["step"]
         try:
             config = Config.model_validate(self.record["config"])

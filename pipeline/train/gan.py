@@ -1,6 +1,5 @@
 """The GAN's training step: the discriminator, and then the generator against the stepped discriminator."""
 
-import copy
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...models.objective import Generated, Term, discriminator_terms, generator_terms, mutual_information, weighted_sum
-from ...models.statistics import Statistics, sentence_std
+from ...models.statistics import sentence_std
 from ...models.towers import Features
 from ..config.schema import Config
 from ..data.loader import Batch
@@ -18,7 +17,7 @@ from ..distributed.backends.orthogonal import convolution_weights, orthogonalise
 from ..networks.build import build_discriminator, build_generator
 from ..networks.pretrained import FrozenEncoders
 from ..plugins import load_object
-from .calibration import align, first_samples, fit
+from .calibration import measure
 from .trainer import State, Trained, Trainer
 
 
@@ -60,42 +59,22 @@ class Gan(Trainer):
             "heads": Trained(discriminator, config.train.lr_d, config.train.max_grad_norm_d, second_order=True),
         }
 
-    @torch.no_grad()
     def prepare(self, shards: Shards, state: State) -> None:
         """Calibrates each network that needs it and does not come from `state`."""
         light = self.config.model.blocks == "light" and "generator" not in state
-        statistics = None if "heads" in state else copy.deepcopy(self.statistics)
+        statistics = None if "heads" in state else self.statistics
         if not (light or statistics):
             return
-        measured = self._measure(shards, statistics, state.get("generator")) if self.ranks.rank == 0 else None
+        measured = None if self.ranks.rank else measure(self, shards, statistics, state.get("generator"))
         sentences, fitted = self.ranks.gather(measured)[0]
         if light:
             self.buffers["generator"]["sentence_mean"].copy_(sentences.mean(0))
             self.buffers["generator"]["sentence_std"].copy_(sentence_std(sentences))
-        if fitted and self.statistics:
-            self.statistics.load_state_dict(fitted)
-
-    def _measure(
-        self, shards: Shards, statistics: Statistics | None, trained: Tensors | None
-    ) -> tuple[Tensor, Tensors]:
-        """The first samples' sentences, and the fitted statistics, in line with a `trained` generator's noise."""
-        groups = [group.to(self.ranks.device) for group in first_samples(shards, self.config, self.text.tokenize)]
-        by_group = [self.text(group.tokens).to(group.noise.dtype) for group in groups]
-        sentences = torch.cat(by_group).cpu()
-        if not statistics:
-            return sentences, {}
-        real = (self.towers(_floats(group), self._crops(group.real_crops), False)[0] for group in groups)
-        fit(statistics.cpu(), sentences, real)
-        if trained and self.config.train.coupling:
-            generator = build_generator(self.config, self.text.dim, self.bf16).eval()
-            generator.load_state_dict(trained)
-            images = map(generator.to(self.ranks.device), (group.noise for group in groups), by_group)
-            noise = torch.cat([group.noise for group in groups]).cpu()
-            align(statistics, sentences, noise, (self.towers(some, None, False)[0] for some in images))
-        return sentences, statistics.state_dict()
+        if statistics:
+            statistics.load_state_dict(fitted)
 
     def encode(self, batch: Batch) -> Encoded:
-        real, _ = self.features(_floats(batch), self._crops(batch.real_crops), False)
+        real, _ = self.features(batch.images.to(batch.noise.dtype) / 127.5 - 1, self._crops(batch.real_crops), False)
         sentence, noise = self.text(batch.tokens).to(batch.noise.dtype), batch.noise
         condition = self.statistics.topics(sentence) if self.statistics else sentence
         if self.statistics and (correlation := self.config.train.coupling):
@@ -153,7 +132,3 @@ class Gan(Trainer):
 
     def _crops(self, crops: Tensor) -> Tensor | None:
         return crops if self.config.train.crop < 1 else None
-
-
-def _floats(batch: Batch) -> Tensor:
-    return batch.images.to(batch.noise.dtype) / 127.5 - 1

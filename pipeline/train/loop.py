@@ -134,7 +134,8 @@ def frozen_and_state(
     """Loads what the run goes on from, or is fine-tuned from. Towers that those weights knew must be the same."""
     if not (start := latest or parent):
         return load_frozen(config), None
-    frozen = load_frozen(config, load_text(start) if "text" in start.record["sha256"] else None)
+    text = load_text(start) if "text" in start.record["sha256"] else None
+    frozen = load_frozen(config, text, latest.record["towers"] if latest else None)
     state = latest.state() if latest else first_state(start, config, frozen.text.dim)
     for name, recorded in start.record["towers"].items():
         if name == "clip.text" or "heads" in state or (latest and name in frozen.identities):

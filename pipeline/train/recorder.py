@@ -18,6 +18,7 @@ from ..data.grid import PER_PROMPT, captioned_grid, png
 from ..data.shards import Shards
 from ..distributed.backends.learner import Tensors
 from ..distributed.ranks import Ranks
+from ..inference.sampler import NotFinite
 from ..networks.fastpath import FastPath
 from ..networks.pretrained import FrozenEncoders
 from ..runs.checkpoint import Checkpoint, save_checkpoint
@@ -37,7 +38,10 @@ def grid_images(
 ) -> list[np.ndarray]:
     """With plain operations and a prompt at a time, so that it builds nothing and takes little of training's memory."""
     tiger = family_of(config).sampler(config, weights, text, device, FastPath())
-    return [image for prompt in prompts for image in tiger.arrays(prompt, seed=0, count=PER_PROMPT)]
+    try:
+        return [image for prompt in prompts for image in tiger.arrays(prompt, seed=0, count=PER_PROMPT)]
+    except NotFinite:  # the watchdog takes a black grid for a collapse, and the run can be rescued
+        return [np.zeros((config.model.size, config.model.size, 3), np.uint8)] * (len(prompts) * PER_PROMPT)
 
 
 class Recorder:

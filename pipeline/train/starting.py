@@ -31,12 +31,8 @@ NOT_INHERITED = [
 
 def tuning_config(model: str, flags: list[str]) -> Config:
     """The model's own config, without what belonged to its data, its cluster and its own steps."""
-    config, new = find_checkpoint(model).config, Config()
-    theirs = config.eval.without_plugins()  # the model may be someone else's
-    evaluation = theirs.model_copy(update={"statistics": None, "prompts": None, "workers": None, "gpus": 0})
-    config = config.model_copy(
-        update={"parallel": new.parallel, "tracking": new.tracking, "eval": evaluation, "losses": {}, "changes": ()}
-    )
+    config, new = find_checkpoint(model).config.public(), Config()  # the model may be someone else's
+    config = config.model_copy(update={"eval": config.eval.without_plugins(), "losses": {}, "changes": ()})
     config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED})
     if config.vq:  # the model has its tokenizer with it, and must not name a path
         config = with_values(config, {"vq.tokenizer": None, "vq.subfolder": None})

@@ -50,13 +50,14 @@ def test_a_failed_run_is_marked(shards, tmp_path):
     assert only_run(tmp_path)[1].info.status == "FAILED"
 
 
-def test_a_server_that_was_down_gets_everything_later(shards, tmp_path, capsys):
+def test_a_server_that_was_down_gets_everything_later(shards, tmp_path, capsys, monkeypatch):
     (port,), folder = free_ports(1), tmp_path / "run"
     tiger("train", *SHORT, "--data", shards, "--run", folder, "--tracking.uri", f"http://127.0.0.1:{port}")
     assert "MLflow is falling behind" in capsys.readouterr().err
     assert not (folder / "mlflow").exists()
     put(folder, {"scores/1/00000003.json": '{"time": 1, "scores": {"fid": 5}, "protocol": {}}'})
     with mlflow_server(tmp_path, port) as uri:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
         tiger("dashboard", folder)
         client, run = only_run(uri)
         assert [step for step, _ in history(client, run, "loss/g")] == [1, 2, 3, 4, 5, 6]

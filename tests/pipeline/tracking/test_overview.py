@@ -34,7 +34,7 @@ def synced(folder):
 
 
 @pytest.mark.long
-def test_a_server_shows_a_live_run_on_s3_its_stop_its_kill_and_its_copy_apart(trained, bucket, tmp_path):
+def test_a_server_shows_a_live_run_on_s3_its_stop_its_kill_and_its_copy_apart(trained, bucket, tmp_path, monkeypatch):
     with mlflow_server(tmp_path, free_ports(1)[0]) as uri:
         endless = ("--train.steps", 9999, "--checkpoint.every", 9999, "--tracking.uri", uri)
         tiger("branch", trained, run := f"{bucket}/run", *endless)
@@ -55,6 +55,7 @@ def test_a_server_shows_a_live_run_on_s3_its_stop_its_kill_and_its_copy_apart(tr
         job = fork_tiger("train", "--run", run)
         wait_until(lambda: Run(run).state() == "RUNNING", every=0.1)
         job.kill(), job.join()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
         tiger("dashboard", run)
         text = now().data.tags[DESCRIPTION]
         assert text.startswith("My own note.\n\n**Went silent**") and now().info.status == "KILLED"
