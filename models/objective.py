@@ -80,9 +80,11 @@ def matching(generated: Generated) -> Tensor:
     """
     distances = []
     for name, maps in generated.features.items():
-        pairs = zip(maps, generated.real_features[name], strict=True)
-        flat = [[side.permute(0, 2, 3, 1).flatten(1).to(generated.noise.dtype) for side in pair] for pair in pairs]
-        distances.append(1 - torch.stack([F.cosine_similarity(*pair) for pair in flat]).mean(0))
+        fake, real = (
+            [level.permute(0, 2, 3, 1).flatten(1).to(generated.noise.dtype) for level in side]
+            for side in (maps, generated.real_features[name])
+        )
+        distances.append(1 - torch.stack(list(map(F.cosine_similarity, fake, real))).mean(0))
     return torch.stack(distances).sum(0)
 
 

@@ -177,7 +177,7 @@ class ResNetTower(nn.Module):
                     setattr(module, second, nn.Identity())
         stages = [getattr(resnet, f"layer{number}") for number in range(1, max(layers) + 1)]
         self.stages = nn.ModuleList([nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool), *stages])
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
         self.shapes = [(level.shape[1], level.shape[2]) for level in self(torch.zeros(1, 3, size, size))[0]]
 
     def forward(self, images: Tensor, pooled: bool = False) -> tuple[list[Tensor], None]:

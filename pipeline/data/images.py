@@ -142,3 +142,10 @@ def for_shard(row: Row, size: int, min_size: int | None, unpad: bool = True) -> 
     fitted.info["icc_profile"] = image.info.get("icc_profile")
     _srgb(fitted).save(file, "JPEG", quality=QUALITY)
     return file.getvalue()
+
+
+def square(row: Row, size: int) -> np.ndarray:
+    """The centre in whole pixels, as torchvision crops it, and then Lanczos-resized: (size, size, 3) bytes."""
+    side = min((image := decode(row)).size)
+    left, top = (round((length - side) / 2) for length in image.size)
+    return np.asarray(image.crop((left, top, left + side, top + side)).resize((size, size), Image.Resampling.LANCZOS))

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from .. import storage
-from ..data.images import decode
+from ..data.images import square
 from ..data.sources.rows import OTHER_SPLIT, Rejected, Row, batched
 from .extractors import Features
 
@@ -89,13 +88,6 @@ class Reader:
             return None
         facts = json.dumps([RECIPE, self.size, self.identities.get(key)]).encode() + digests
         return f"{self.cache}/features/{hashlib.sha256(facts).hexdigest()}.safetensors"
-
-
-def square(row: Row, size: int) -> np.ndarray:
-    """The centre in whole pixels, as torchvision crops it, and then Lanczos-resized: (size, size, 3) bytes."""
-    side = min((image := decode(row)).size)
-    left, top = (round((length - side) / 2) for length in image.size)
-    return np.asarray(image.crop((left, top, left + side, top + side)).resize((size, size), Image.Resampling.LANCZOS))
 
 
 def _loaded(row: Row) -> tuple[Row, bytes]:

@@ -1,7 +1,7 @@
 """The GAN's training step: the discriminator, and then the generator against the stepped discriminator."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ class Gan(Trainer):
         statistics = None if "heads" in state else self.statistics
         if not (light or statistics):
             return
-        measured = None if self.ranks.rank else measure(self, shards, statistics, state.get("generator"))
+        measured: Any = None if self.ranks.rank else measure(self, shards, statistics, state.get("generator"))
         sentences, fitted = self.ranks.gather(measured)[0]
         if light:
             self.buffers["generator"]["sentence_mean"].copy_(sentences.mean(0))

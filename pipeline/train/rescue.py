@@ -41,8 +41,8 @@ class Rescuer:
         if self.tries[step] >= most:
             tried = f" So it went in each of {most + 1} tries from step {step}." if most else ""
             raise TigerError(
-                f"{setback}{tried} The checkpoints are from before that. Resume with lower --train.lr_g and "
-                "--train.lr_d, or go further back with `tiger branch`."
+                f"{setback}{tried} The checkpoints are from before that. Resume with lower learning rates, such as "
+                "--train.lr_g, or go further back with `tiger branch`."
             )
         self.tries[step] += 1
         config = steered(with_values(config, {"train.reseed": config.train.reseed + 1}), at(config, step), step)

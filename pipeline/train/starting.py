@@ -19,6 +19,7 @@ AT_MOST = {
     "train.steps": 2000,
     "train.batch_size": 64,
     "train.crop": 0.85,
+    "train.calibration": 1024,
     "train.log_every": 20,
     "checkpoint.every": 500,
 }
@@ -33,11 +34,13 @@ def tuning_config(model: str, flags: list[str]) -> Config:
     """The model's own config, without what belonged to its data, its cluster and its own steps."""
     config, new = find_checkpoint(model).config.public(), Config()  # the model may be someone else's
     config = config.model_copy(update={"eval": config.eval.without_plugins(), "losses": {}, "changes": ()})
-    config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED})
+    # A coupled model's rates need their warm-up, and it would learn the blur of the crop's resampling.
+    kept = ("train.warmup_steps", "train.crop") if config.train.coupling else ()
+    config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED if key not in kept})
     if config.vq:  # the model has its tokenizer with it, and must not name a path
         config = with_values(config, {"vq.tokenizer": None, "vq.subfolder": None})
     keys = [key for key in AT_MOST if config.family == "gan" or applies(key, config.family)]
-    limits = [f"--{key}={min(config.flat()[key], AT_MOST[key])}" for key in keys]
+    limits = [f"--{key}={min(config.flat()[key], AT_MOST[key])}" for key in keys if key not in kept]
     tuning = with_flags(config, [*limits, f"--train.start_from={model}", *flags])
     return with_values(tuning, _grown(config, tuning.model.size))
 
@@ -76,7 +79,8 @@ def first_state(start: Checkpoint, config: Config, sentence_dim: int) -> "dict[s
     sides = [
         (one.used_towers, one.pixels and (one.pixels, one.model.size), one.heads) for one in (start.config, config)
     ]
-    if "heads" in start.record["sha256"] and sides[0] == sides[1]:
+    # Token heads hold their data's statistics, under which other data's coupled noise would not be standard.
+    if "heads" in start.record["sha256"] and sides[0] == sides[1] and not config.heads.per_token:
         state["heads"] = start.tensors("heads")
     return state
 

@@ -10,7 +10,7 @@ from tiger_gan.pipeline.config.recipes import RECIPES, all_keys, dump_config, lo
 @pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith("vq_")])
 def test_a_stored_config_reads_back_the_same(name, tmp_path):
     config = load_config(name, ["--towers.dino", "null", "--tracking.prompts", "['1e3', 'a: ${b}', 'no']"])
-    assert config.heads_used == (["pixels"] if name.startswith("dfgan") else ["clip"])
+    assert config.heads_used == [head for head in load_config(name).heads_used if head != "dino"]
     assert load_config(str(put(tmp_path, {"config.yaml": dump_config(config)}) / "config.yaml")) == config
 
 

@@ -5,9 +5,8 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from tests.making import encoded, image
-from tiger_gan.pipeline.data.images import decode, for_shard
+from tiger_gan.pipeline.data.images import decode, for_shard, square
 from tiger_gan.pipeline.data.sources.rows import Rejected, Row
-from tiger_gan.pipeline.evaluate.reading import square
 
 RED = Image.new("RGB", (80, 80), (200, 30, 30))
 

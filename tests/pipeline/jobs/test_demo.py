@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.making import wait_until
+from tests.making import ROOT, wait_until
 from tests.servers import need, started
 from tests.wheel import install
 
@@ -41,13 +41,14 @@ def test_the_demo_runs_from_an_installed_wheel_and_keeps_to_loopback_and_out_of_
     quiet = ("RAY_", "MLFLOW_", "DO_NOT_TRACK", "GLOO_", "PYTEST_", "CI", "XDG_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(quiet)} | {
         "HOME": str(home),
-        "PYTHONPATH": str(installed),
+        "PYTHONPATH": f"{installed}:{ROOT}/tests/site",
     }
     # In a network namespace of its own, so that a call that should not be made reaches nothing.
     alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     trace = [*alone, "strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", tmp_path / "trace"]
     job = ["demo", "--train.steps=4", "--eval.samples=8", "--model.width=4", "--eval.dino.size=32"]
     job += [f"--{key}.name=deep-toy-{kind}.random" for key, kind in TOYS.items()]
+    job += ["--towers.resnet.name=resnet10t.random", "--train.calibration=16", "--tracking.prompts=[a]"]
     bound = set()
     with started(
         [*trace, installed / "bin/tiger", *job, "--parallel.workers", 2],

@@ -12,6 +12,7 @@ from tiger_gan.pipeline.networks.pretrained import load_frozen
 from tiger_gan.pipeline.train.gan import Gan
 
 TABLE = read_table("table3")
+RANKED = [f"cc12m_changes/{row}" for row in read_table("cc12m_changes").rows]
 FULL = {
     "fusion": ["local", "dilated", "mix"],
     "deep": 2,
@@ -47,6 +48,7 @@ def shrunk(name, *flags):
     small += ["--pixels.width=2"] * bool(config.pixels)
     for key, toy in (("clip", "deep-toy-clip"), ("dino", "deep-toy-vit")):
         small += [f"--towers.{key}.name={toy}.random", f"--towers.{key}.size=64"] * bool(config.towers[key])
+    small += ["--towers.resnet.name=resnet10t.random", "--towers.resnet.size=32"] * ("resnet" in config.towers)
     return with_flags(config, [*small, *flags])
 
 
@@ -62,12 +64,12 @@ def two_steps(name, *flags):
     assert all(
         not torch.equal(before[part][key], after[part][key])
         for part in ("generator", "heads")
-        for key in list(before[part])[-2:-1]
+        for key in list(gan.learners[part].parameters)[-2:-1]
     )
     return gan, before, metrics
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith("vq_")])
+@pytest.mark.parametrize("name", [*(name for name in RECIPES if not name.startswith("vq_")), *RANKED])
 def test_every_recipe_trains(name):
     assert two_steps(name)[2]["grad_norm/g"] > 0
 

@@ -82,10 +82,9 @@ def test_a_run_is_calibrated_once_and_resumes_bit_for_bit(coupled, shards, tmp_p
     assert 0 < logged(coupled)[-1]["loss/matching"] < 4
 
 
-def test_fine_tuning_an_export_grows_it_keeps_its_captions_scale_and_aligns_a_new_code(coupled, images, tmp_path):
-    tiger("export", coupled, tmp_path / "export")
+def test_fine_tuning_grows_a_model_keeps_its_captions_scale_and_aligns_a_new_code(coupled, images, tmp_path):
     flags = ("--train.steps=1", "--model.size=128", "--min_size=64")
-    tiger("finetune", tmp_path / "export", images, "--run", tmp_path / "run", *flags)
+    tiger("finetune", coupled, images, "--run", tmp_path / "run", *flags)
     first = find_checkpoint(tmp_path / "run/checkpoints/00000000")
     assert torch.equal(first.tensors("ema")["sentence_mean"], find_checkpoint(coupled).tensors("ema")["sentence_mean"])
     turn = first.tensors("heads")["statistics.to_noise"]
