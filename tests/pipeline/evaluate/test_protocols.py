@@ -15,10 +15,10 @@ from torchvision.transforms.functional import center_crop, normalize, pil_to_ten
 from tests.checks import assert_near
 from tests.making import ROOT, encoded, evaluate, put, refusal, tiger
 from tiger_gan.pipeline.config.evaluation import Eval
+from tiger_gan.pipeline.data.images import square
 from tiger_gan.pipeline.data.sources.rows import Row
 from tiger_gan.pipeline.evaluate.extractors import load_extractor
 from tiger_gan.pipeline.evaluate.preprocessing import as_pillow
-from tiger_gan.pipeline.evaluate.reading import square
 from tiger_gan.pipeline.networks.pretrained import load_network
 
 OPENAI = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
