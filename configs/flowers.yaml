@@ -11,7 +11,7 @@ heads:
   per_token: true
   width: 64
 train:
-  steps: 6000
+  steps: 14000
   batch_size: 8
   lr_g: 2e-3
   lr_d: 2e-3
@@ -19,13 +19,14 @@ train:
   orthogonal_step: 0.5
   warmup_steps: 20
   decay: linear
-  decay_start: 1500
-  decay_steps: 4500
+  decay_start: 4000
+  decay_steps: 10000
   decay_to: 0.1
   clip_weight: 0
   coupling: 0.9
   calibration: 2048
   ema_ramp: 0.06
+  precision: fastest
 checkpoint:
   every: 500
 eval:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any, cast
 
@@ -13,6 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Features = dict[str, list[Tensor]]  # a tower's name -> one map (batch, width, grid, grid) for each tapped block
 PACKED = 8  # captions in one sequence. With more, attention costs what the padding would
+
+
+def _attention_for(x: Tensor) -> AbstractContextManager[None]:
+    """On a CPU in bf16, plain attention is 2 to 4 times as fast as the fused kernel for short sequences."""
+    short = x.device.type == "cpu" and x.dtype == torch.bfloat16 and x.shape[1] < 192
+    return sdpa_kernel(SDPBackend.MATH) if short else nullcontext()
 
 
 class TextTower(nn.Module):
@@ -45,7 +52,9 @@ class TextTower(nn.Module):
         lengths = tokens.argmax(dim=1) + 1
         rows, places = (torch.arange(tokens.shape[1]) < lengths[:, None]).nonzero(as_tuple=True)
         mask = self.mask[places][:, places].masked_fill(rows[:, None] != rows, -math.inf)
-        x = self.transformer((self.embedding(tokens[rows, places]) + self.positions[places])[None], attn_mask=mask)
+        x = (self.embedding(tokens[rows, places]) + self.positions[places])[None]
+        with _attention_for(x):
+            x = self.transformer(x, attn_mask=mask)
         return self.norm(x[0, lengths.cumsum(0) - 1]) @ self.projection
 
 
@@ -98,7 +107,8 @@ class VisionTower(nn.Module):
         for number, block in enumerate(self.blocks, start=1):
             if not pooled and len(maps) == len(self.layers):
                 break
-            x = block(x)
+            with _attention_for(x):
+                x = block(x)
             if number in self.layers:
                 maps.append(x[:, -(self.grid**2) :].unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2))
         return maps, self.pool(x) if pooled else None

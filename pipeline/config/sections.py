@@ -168,7 +168,7 @@ class Train(Section):
     crop: float = Field(default=1.0, gt=0, le=1)
     ema_ramp: PositiveFloat = 0.05
     ema_half_life: PositiveInt = 64_000
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fastest", "fp32", "bf16"] = "auto"
     device: Literal["auto", "cpu"] = "auto"
     compile: bool | None = None
     cuda_graphs: bool | None = None

@@ -73,6 +73,10 @@ class Gan(Trainer):
         if statistics:
             statistics.load_state_dict(fitted)
 
+    def running_buffers(self) -> list[Tensor]:
+        """The heads' are the calibration's, which are large and never change."""
+        return list(self.buffers["generator"].values())
+
     def encode(self, batch: Batch) -> Encoded:
         real, _ = self.features(batch.images.to(batch.noise.dtype) / 127.5 - 1, self._crops(batch.real_crops), False)
         sentence, noise = self.text(batch.tokens).to(batch.noise.dtype), batch.noise

@@ -42,8 +42,10 @@ def wanted_path(config: Config, device: torch.device) -> FastPath:
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    precision = config.train.precision
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and device.type == "cuda") else torch.float32
+    on_gpu = device.type == "cuda"
+    native = on_gpu or torch.cpu._is_avx512_bf16_supported()
+    wishes = {"fp32": False, "auto": on_gpu, "fastest": native, "bf16": True}
+    return torch.bfloat16 if wishes[config.train.precision] else torch.float32
 
 
 class Trainer:
@@ -95,6 +97,10 @@ class Trainer:
 
     def prepare(self, shards: Shards, state: State) -> None:
         """Measures what a new run needs of its data. `state` is what it starts from. All ranks call it together."""
+
+    def running_buffers(self) -> list[Tensor]:
+        """The buffers that a step may change."""
+        return [buffer for buffers in self.buffers.values() for buffer in buffers.values()]
 
     def encode(self, batch: Batch) -> Any:
         """All that `update` needs of a micro-batch and that does not depend on the trained weights."""
@@ -158,7 +164,7 @@ class Trainer:
         return self._update_all(tree_map(torch.clone, micro_batches) if self.path.graphs else micro_batches, *others)
 
     def _update_all(self, micro_batches: list[Any], skipped: frozenset[str], ema_rate: Tensor) -> Tensors:
-        before = [(buffer, buffer.clone()) for buffers in self.buffers.values() for buffer in buffers.values()]
+        before = [(buffer, buffer.clone()) for buffer in self.running_buffers()]
         metrics = self.update(micro_batches, skipped)
         taken = metrics["grad_norm/g"].isfinite()
         for buffer, old in before:  # or a skipped step would leave NaN in running statistics
