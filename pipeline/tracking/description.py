@@ -33,8 +33,9 @@ def describe(
     series: Series | None,
     notes: dict[int, str],
     snippet: str | None,
-    grid: str | None,
+    grid: tuple[str, str] | None,
 ) -> str:
+    """`grid` has the addresses of the newest grid and of the chart of them all."""
     facts = run.facts()
     step = f" at step {records[-1]['step']:,} of {config.train.steps:,}" if records else ""
     lines = [f"**{STATES[state]}**{step}."]
@@ -47,12 +48,9 @@ def describe(
     if len(events) > EVENTS_CHARACTERS:
         events = "(`tiger inspect` has the earlier ones)\n" + events[-EVENTS_CHARACTERS:].partition("\n")[2]
     lines += ["What has happened:", _plain(events)] if events else []
-    lines += [f"![The newest grid]({grid})"] if grid else []
+    lines += [f"![The newest grid]({grid[0]})", f"[Page through the `samples` chart]({grid[1]})"] if grid else []
     lines += ["To generate an image:", f"```python\n{snippet}\n```"] if snippet else []
-    lines.append(
-        "Curves are under **Model metrics**, and the grid of each checkpoint under **Artifacts**, in `grids`. The "
-        "`samples` chart pages through the grids: under **Configure** in its menu, turn off **Show run parameters**."
-    )
+    lines.append("Curves are under **Model metrics**, and the grid of each checkpoint under **Artifacts**, in `grids`.")
     return "\n\n".join(lines)
 
 

@@ -26,6 +26,7 @@ from mlflow.entities import Metric, RunTag
 
 from .attaching import DESCRIPTION, OUR_PART, attach
 from .description import FROM_FOLDER, FROM_REGISTRY, describe, users_part
+from .grid_view import IMAGE_KEY, save_view, view_link
 from .registry import model_name, register
 
 log = logging.getLogger(__name__)
@@ -190,13 +191,14 @@ class Mirror:
             except OSError as error:
                 log.warning("%s is damaged, and is left out of MLflow: %s", path, error)
             else:
-                self.client.log_image(sent.info.run_id, image, key="samples", step=step, synchronous=True)
+                self.client.log_image(sent.info.run_id, image, key=IMAGE_KEY, step=step, synchronous=True)
                 with tempfile.TemporaryDirectory(prefix="tiger-") as folder:  # `log_image` would encode each anew
                     for name in (f"grids/{step:08d}.png", "samples.png"):  # the newest, where it is easy to find
                         storage.write(f"{folder}/{name}", png)
                     image.thumbnail(PREVIEW_SIZE)
                     image.save(f"{folder}/preview.png")
                     self.client.log_artifacts(sent.info.run_id, folder)
+                save_view(self.client, sent.info, step)
                 self.client.set_tag(sent.info.run_id, PREVIEW, step)
                 sent.tags[PREVIEW] = str(step)
             self.client.set_tag(sent.info.run_id, "tiger.sent_grid", step)
@@ -212,7 +214,7 @@ class Mirror:
             tags["tiger.data_fingerprint"] = latest.record["data"]["fingerprint"]
         snippet = grid = None
         if step := sent.tags.get(PREVIEW):  # with the step in its address, so that no browser shows an old one
-            grid = f"get-artifact?path=preview.png&run_uuid={sent.info.run_id}&step={step}"
+            grid = f"get-artifact?path=preview.png&run_uuid={sent.info.run_id}&step={step}", view_link(sent.info)
         if series and sent.registered.get("best") == series.best:
             snippet = FROM_REGISTRY.format(uri=without_credentials(self.uri), model=sent.model(run))
         elif "tiger.data_fingerprint" in sent.tags | tags:

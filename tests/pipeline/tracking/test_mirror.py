@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mlflow import MlflowClient
+from playwright.sync_api import expect
 
+from tests.browser import browser_page
 from tests.making import BIN, SHORT, logged, put, refusal, run_process, tiger, wait_until
 from tests.servers import answers, free_ports, mlflow_server, started
 from tests.tracked import history, only_run
@@ -68,7 +70,7 @@ def test_a_server_that_was_down_gets_everything_later(shards, tmp_path, capsys, 
         assert run.info.run_id in capsys.readouterr().out
 
 
-def test_the_dashboard_serves_the_run(trained, tmp_path):
+def test_the_dashboard_serves_the_run_and_its_chart_of_grids(trained, tmp_path):
     (port,), run_id = free_ports(1), only_run(trained)[1].info.run_id
     with started([BIN / "tiger", "dashboard", trained, "--port", port], tmp_path / "log", cwd=tmp_path):
         wait_until(lambda: answers(port), every=0.1)
@@ -76,7 +78,14 @@ def test_the_dashboard_serves_the_run(trained, tmp_path):
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/get-artifact?path=config.yaml&run_uuid={run_id}") as page:
             assert page.read() == (trained / "config.yaml").read_bytes()
         assert "Name another with --port" in refusal("dashboard", trained, "--port", port)
-    assert f"runs/{run_id}" in (tmp_path / "log").read_text()
+        address = re.search(rf"http\S+runs/{run_id}\S+", (tmp_path / "log").read_text())[0]
+        with browser_page() as page:
+            page.goto(address)
+            with page.expect_popup() as opened:
+                page.get_by_role("link", name="Page through").click(timeout=60_000)
+            expect(opened.value.locator("img[src^='blob:']").first).to_be_attached()
+            expect(opened.value.get_by_role("slider")).to_have_attribute("aria-valuenow", "6")
+            assert "train.steps=" not in opened.value.content()
 
 
 def test_each_protocols_best_generator_is_a_registered_model_that_draws(trained, tmp_path):

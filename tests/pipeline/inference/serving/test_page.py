@@ -1,27 +1,21 @@
 import base64
 import io
-import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.servers import need
+from tests.browser import browser_page
 from tiger_gan import Tiger
 
-BROWSER = "chromium-headless-shell"
 MARKUP = '<img src=x onerror="document.title=1"> ../bird'
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
 def page():
-    need(BROWSER)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which(BROWSER))
-        yield browser.new_page(viewport={"width": 1280, "height": 720})
-        browser.close()
+    with browser_page() as opened:
+        yield opened
 
 
 def test_the_page_follows_every_control_and_a_live_run_on_a_desktop_and_a_phone(page, served, trained):
