@@ -1,35 +1,14 @@
-# Oxford's flowers at 64 px, on one CPU core. It trained examples/flowers, and docs/learning.md explains it.
-model:
-  size: 64
-  blocks: light
-  width: 32
+# The second stage of examples/flowers. DINO sees the image enlarged and to its last block, which doubles a step's cost.
+# Give it a run of `flowers_draft` as --train.start_from.
+base: flowers_draft
 towers:
-  clip: {weight: 0} # it only encodes the captions
-  dino: {name: vit_small_patch16_224.dino, size: 64, layers: [1, 3, 6], weight: 1}
-  resnet: {name: resnet18.a1_in1k, size: 64, layers: [1, 2, 3]}
+  dino: {size: 128, layers: [3, 7, 12]}
 heads:
-  per_token: true
-  width: 64
+  width: 128
 train:
-  steps: 14000
-  batch_size: 8
-  lr_g: 2e-3
-  lr_d: 2e-3
-  beta2: 0.99
-  orthogonal_step: 0.5
-  warmup_steps: 20
+  steps: 5000
   decay: linear
-  decay_start: 4000
-  decay_steps: 10000
+  decay_start: 1500
+  decay_steps: 3500
   decay_to: 0.1
-  clip_weight: 0
-  coupling: 0.9
-  calibration: 2048
-  ema_ramp: 0.06
-  precision: fastest
-checkpoint:
-  every: 500
-eval:
-  samples: 500
-  metrics: [fd_dinov2, precision, recall, diversity, clip_score]
-  dino: {name: vit_small_patch14_dinov2.lvd142m, size: 112}
+  ema_ramp: 0.1
