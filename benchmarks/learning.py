@@ -1,7 +1,7 @@
 """How much a recipe learns for its compute, on Oxford's flowers or any other dataset with a test split.
 
-    python -m benchmarks.learning train SHARDS RUN SECONDS --config RECIPE [SETTINGS]    until it has cost that much
-    python -m benchmarks.learning score SHARDS RUN [SECONDS ...] [--retrieval]           the checkpoints within those
+    python -m benchmarks.learning train SHARDS RUN SECONDS --config RECIPE [SETTINGS]        until it has cost that much
+    python -m benchmarks.learning score SHARDS RUN [SECONDS ...] [--retrieval] [SETTINGS]    the checkpoints within those
 
 SHARDS holds `train` and `test`, made by `tiger shard`. The cost is the CPU time of the whole `tiger train` process
 on one thread, start-up included; with a GPU, it is wall time. docs/learning.md has the protocol and the results.
@@ -63,7 +63,7 @@ def train(shards: Path, folder: Path, seconds: float, settings: list[str]) -> No
     job.wait()
 
 
-def score(shards: Path, folder: Path, budgets: list[float], retrieval: bool) -> None:
+def score(shards: Path, folder: Path, budgets: list[float], retrieval: bool, settings: list[str]) -> None:
     """Prints a line of JSON for each checkpoint: held-out captions, against the first training shard's images."""
     costs = {int(step): cost for step, cost in json.loads(Path(f"{folder}.json").read_text()).items()}
     steps = sorted({max(s for s in costs if costs[s] <= budget) for budget in budgets}) or costs
@@ -71,6 +71,7 @@ def score(shards: Path, folder: Path, budgets: list[float], retrieval: bool) -> 
     (prompts := shards / "prompts.txt").write_text("\n".join(captions))
     protocol = [f"--data={min(shards.glob('train/**/*.tar'))}", f"--prompts={prompts}", f"--samples={len(captions)}"]
     protocol += [*NETWORKS, f"--metrics={METRICS}{',r_precision' * retrieval}", f"--eval.cache={shards}/cache"]
+    protocol += settings
     for step in steps:
         result = json.loads(
             subprocess.check_output([*TIGER, "eval", Run(str(folder)).checkpoint_path(step), *protocol])
@@ -90,4 +91,4 @@ if __name__ == "__main__":
     if given.action == "train":
         train(given.shards.resolve(), given.run.resolve(), max(given.seconds), settings)
     else:
-        score(given.shards.resolve(), given.run.resolve(), given.seconds, given.retrieval)
+        score(given.shards.resolve(), given.run.resolve(), given.seconds, given.retrieval, settings)

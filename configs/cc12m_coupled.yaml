@@ -2,7 +2,7 @@
 # ranks the changes first. It keeps the paper's generator, and has no ImageNet classifier, which would flatter FID.
 base: cc12m
 towers:
-  dino: {layers: [1, 3, 6], weight: 1}
+  dino: {weight: 1}
 heads:
   per_token: true
   width: 256

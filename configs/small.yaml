@@ -4,7 +4,7 @@ model:
   size: 256
   width: 32
 towers:
-  dino: {size: 224}
+  dino: {size: 224, layers: [2, 6, 10]} # deeper taps start slower, and go further
   resnet: {size: 256}
 train:
   steps: 2000

@@ -18,6 +18,11 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    """Other CPUs emulate bf16, which is many times slower than fp32."""
+    return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+
 @dataclass
 class Ranks:
     device: torch.device

@@ -8,14 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..config.evaluation import Eval
+from ..distributed.ranks import has_fast_bf16
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def precision_on(device: torch.device, settings: Eval) -> str:
-    """fp16 keeps three more bits than bf16, and is as fast. A CPU gains little from either."""
+    """fp16 keeps three more bits than bf16, and is as fast. A CPU takes bf16 if asked, and if it gains from it."""
     if device.type == "cpu":
-        return "fp32"
+        return "bf16" if settings.precision == "bf16" and has_fast_bf16(device) else "fp32"
     return "fp16" if settings.precision == "auto" else settings.precision
 
 

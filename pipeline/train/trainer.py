@@ -16,7 +16,7 @@ from ..data.tokens import padded
 from ..distributed.backends.choice import make_learner
 from ..distributed.backends.learner import Adam, Tensors
 from ..distributed.graphs import Replayed, SideStream
-from ..distributed.ranks import Ranks
+from ..distributed.ranks import Ranks, has_fast_bf16
 from ..errors import TigerError
 from ..networks.fastpath import FastPath, compiled
 from ..networks.pretrained import FrozenEncoders
@@ -42,9 +42,7 @@ def wanted_path(config: Config, device: torch.device) -> FastPath:
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    on_gpu = device.type == "cuda"
-    native = on_gpu or torch.cpu._is_avx512_bf16_supported()
-    wishes = {"fp32": False, "auto": on_gpu, "fastest": native, "bf16": True}
+    wishes = {"fp32": False, "auto": device.type == "cuda", "fastest": has_fast_bf16(device), "bf16": True}
     return torch.bfloat16 if wishes[config.train.precision] else torch.float32
 
 
