@@ -4,6 +4,7 @@ model:
   width: 24
 train:
   steps: 800
+  group_size: 4 # so that two workers can share a batch
   calibration: 512
   log_every: 10
 checkpoint:

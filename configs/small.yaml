@@ -9,6 +9,7 @@ towers:
 train:
   steps: 2000
   batch_size: 64
+  group_size: 8
   calibration: 2048
   log_every: 20
 checkpoint:

@@ -43,5 +43,5 @@ def load_object(name: str) -> Any:
     except (ImportError, AttributeError, ValueError) as error:
         raise TigerError(
             f"{name} could not be imported: {error}. Write it as `module:name`, and put the module in the working "
-            "folder or on PYTHONPATH, or install it."
+            "folder or on PYTHONPATH, or install it. An installed package of the same name hides one in the folder."
         ) from error

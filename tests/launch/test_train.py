@@ -17,6 +17,7 @@ def losses(run):
 
 def test_torchrun_gives_the_single_processs_losses_with_a_plugin(shards, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", cluster.loopback_collectives()["GLOO_SOCKET_IFNAME"])
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")  # a dependency installs a package named `tests`
     launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
     flags = (*SHORT, PLUGIN, "--train.steps", 3, "--data", shards, "--run")
     # Without the `--`, torchrun takes `--run` for its own `--run-path`.
