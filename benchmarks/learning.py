@@ -1,7 +1,7 @@
 """How much a recipe learns for its compute, on Oxford's flowers or any other dataset with a test split.
 
-    python -m benchmarks.learning train SHARDS RUN SECONDS --config RECIPE [SETTINGS]        until it has cost that much
-    python -m benchmarks.learning score SHARDS RUN [SECONDS ...] [--retrieval] [SETTINGS]    the checkpoints within those
+    python -m benchmarks.learning train SHARDS RUN SECONDS --config RECIPE [SETTINGS]      until it has cost that much
+    python -m benchmarks.learning score SHARDS RUN [SECONDS ...] [--retrieval] [SETTINGS]  the checkpoints within those
 
 SHARDS holds `train` and `test`, made by `tiger shard`. The cost is the CPU time of the whole `tiger train` process
 on one thread, start-up included; with a GPU, it is wall time. docs/learning.md has the protocol and the results.
