@@ -8,6 +8,7 @@ on one thread, start-up included; with a GPU, it is wall time. docs/learning.md 
 """
 
 import argparse
+import io
 import json
 import os
 import subprocess
@@ -17,14 +18,15 @@ from pathlib import Path
 
 import psutil
 import torch
+from PIL import Image, ImageOps
 
 from tiger_gan import Metric
-from tiger_gan.pipeline.data.sources import open_source
+from tiger_gan.pipeline.data.shards import Shards
 from tiger_gan.pipeline.evaluate.formulas import MetricInputs
-from tiger_gan.pipeline.runs.run import Run
+from tiger_gan.pipeline.runs.run import Run, find_checkpoint
 
 TIGER = [sys.executable, "-m", "tiger_gan"]
-SAMPLES = 500
+SAMPLES, REFERENCES = 500, 2000
 METRICS = "fd_dinov2,precision,recall,diversity,benchmarks.learning:variance_share,benchmarks.learning:nearest"
 NETWORKS = ["--eval.dino.name=vit_small_patch14_dinov2.lvd142m", "--eval.dino.size=112", "--eval.retrieval.size=112"]
 
@@ -63,13 +65,24 @@ def train(shards: Path, folder: Path, seconds: float, settings: list[str]) -> No
     job.wait()
 
 
+def reference(shards: Path, size: int) -> Path:
+    """A folder of training images at the model's size. Larger ones would score its resolution, and hide a copy."""
+    if not (folder := shards / f"reference-{size}").exists():
+        (partial := folder.with_suffix(".partial")).mkdir(exist_ok=True)
+        for number, sample in enumerate(Shards(f"{shards}/train").some(REFERENCES)):
+            ImageOps.fit(Image.open(io.BytesIO(sample.jpg)), (size, size)).save(partial / f"{number}.png")
+        partial.rename(folder)
+    return folder
+
+
 def score(shards: Path, folder: Path, budgets: list[float], retrieval: bool, settings: list[str]) -> None:
-    """Prints a line of JSON for each checkpoint: held-out captions, against the first training shard's images."""
+    """Prints a line of JSON for each checkpoint: held-out captions, against training images."""
     costs = {int(step): cost for step, cost in json.loads(Path(f"{folder}.json").read_text()).items()}
     steps = sorted({max(s for s in costs if costs[s] <= budget) for budget in budgets}) or costs
-    captions = [row.captions[0].strip() for row in open_source(f"{shards}/test").rows()][:SAMPLES]
+    captions = [sample.captions[0].strip() for sample in Shards(f"{shards}/test").some(SAMPLES)]
     (prompts := shards / "prompts.txt").write_text("\n".join(captions))
-    protocol = [f"--data={min(shards.glob('train/**/*.tar'))}", f"--prompts={prompts}", f"--samples={len(captions)}"]
+    real = reference(shards, find_checkpoint(folder).config.model.size)
+    protocol = [f"--data={real}", f"--prompts={prompts}", f"--samples={len(captions)}"]
     protocol += [*NETWORKS, f"--metrics={METRICS}{',r_precision' * retrieval}", f"--eval.cache={shards}/cache"]
     protocol += settings
     for step in steps:

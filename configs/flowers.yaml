@@ -1,4 +1,4 @@
-# The second stage of examples/flowers. DINO sees the image enlarged and to its last block, which doubles a step's cost.
+# The second stage of examples/flowers. DINO sees the image enlarged and to its last block, which triples a step's cost.
 # Give it a run of `flowers_draft` as --train.start_from.
 base: flowers_draft
 towers:
@@ -6,9 +6,9 @@ towers:
 heads:
   width: 128
 train:
-  steps: 5000
+  steps: 3000
   decay: linear
-  decay_start: 1500
-  decay_steps: 3500
+  decay_start: 1000
+  decay_steps: 2000
   decay_to: 0.1
   ema_ramp: 0.1

@@ -11,7 +11,7 @@ heads:
   per_token: true
   width: 64
 train:
-  steps: 3500
+  steps: 2500
   batch_size: 8
   lr_g: 2e-3
   lr_d: 2e-3
