@@ -23,17 +23,6 @@ AT_MOST = {
     "train.log_every": 20,
     "checkpoint.every": 500,
 }
-# What a model with the paper's heads takes instead, unless a flag says which heads to have.
-COUPLED = {
-    "heads.per_token": True,
-    "heads.kernel": 3,
-    "train.coupling": 0.9,
-    "train.orthogonal_step": 0.5,
-    "train.lr_d": 1e-3,
-    "train.beta2": 0.99,
-    "train.warmup_steps": 20,
-    "train.crop": 1,
-}
 # What gives the weights their meaning.
 INHERITED = r"(model|vqvae)\..*|vq\.(?!(tokenizer|subfolder|caption_dropout|aux_weight|weight_decay)$).*"
 NOT_INHERITED = [
@@ -45,10 +34,6 @@ def tuning_config(model: str, flags: list[str]) -> Config:
     """The model's own config, without what belonged to its data, its cluster and its own steps."""
     config, new = find_checkpoint(model).config.public(), Config()  # the model may be someone else's
     config = config.model_copy(update={"eval": config.eval.without_plugins(), "losses": {}, "changes": ()})
-    has_paper_heads = config.family == "gan" and not config.heads.per_token and not config.pixels
-    if has_paper_heads and not any(flag.startswith(("--heads.", "--pixels.")) for flag in flags):
-        equal_heads = {f"towers.{name}.weight": 1 for name in config.heads_used}
-        config = with_values(config, COUPLED | equal_heads | {"heads.width": min(config.heads.width, 256)})
     # A coupled model's rates need their warm-up, and it would learn the blur of the crop's resampling.
     kept = ("train.warmup_steps", "train.crop") if config.train.coupling else ()
     config = with_values(config, {key: new.flat()[key] for key in NOT_INHERITED if key not in kept})

@@ -26,7 +26,6 @@ def test_a_grown_model_starts_from_the_smaller_ones_images_and_trains_its_new_bl
         1,
         "--train.batch_size",
         8,
-        "--heads.per_token=false",
     )
     first, old = find_checkpoint(run / "checkpoints/00000000"), find_checkpoint(trained)
     small, large = np.asarray(image_of(trained), float), np.asarray(image_of(first.path).reduce(4), float)
