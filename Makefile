@@ -1,13 +1,15 @@
-PYTHON ?= python3
+# Ray has no build for a later Python.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: install demo test test-quick test-gpu lint
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info[:2] in [(3, 11), (3, 12)] or sys.exit("The pinned versions need Python 3.11 or 3.12: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml constraints.txt .python-version
+	@$(PYTHON) -c '' || { echo "This needs Python $$(cat .python-version). Install it, or name it: make PYTHON=PATH" && false; }
+	test -x $(BIN)/pip -a -d .venv/lib/python$$(cat .python-version) || $(PYTHON) -m venv --clear .venv
+	@test -d .venv/lib/python$$(cat .python-version) || { echo "$(PYTHON) is not Python $$(cat .python-version)." && false; }
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 

@@ -1,6 +1,6 @@
 # One image for Ray's head and workers. From the project's folder:  docker build -f infra/Dockerfile -t tiger-gan .
 # torch's wheels bring CUDA, so the node needs only NVIDIA's driver.
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 # Triton and torch.compile need a compiler; KubeRay's probes use wget; the fonts are for captions in grids.
 # Without libibverbs and its providers, NCCL leaves InfiniBand and RoCE for TCP, and does not say so.

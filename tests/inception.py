@@ -9,10 +9,18 @@ from unittest import mock
 
 import torch
 import torchvision
-from cleanfid import inception_pytorch
+from cleanfid import fid, inception_pytorch
+from scipy import linalg
 from torch import nn
+from torch.jit._trace import trace
 
 from tiger_gan.pipeline.evaluate.inception import SHA256
+
+
+def clean_fids_distance(a, b):
+    """clean-fid's own formula, which still passes `disp` to a `sqrtm` that has lost it."""
+    with mock.patch.object(fid, "linalg", mock.Mock(sqrtm=lambda matrix, disp: (linalg.sqrtm(matrix), None))):
+        return fid.fid_from_feats(a, b)
 
 
 def settled(network):
@@ -42,7 +50,7 @@ class Ported(nn.Module):
 def write_clean(path):
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
-        torch.jit.trace(Ported().eval(), torch.zeros(1, 3, 299, 299), check_trace=False).save(str(path))
+        trace(Ported().eval(), torch.zeros(1, 3, 299, 299), check_trace=False).save(str(path))
     SHA256["clean"] = hashlib.sha256(path.read_bytes()).hexdigest()
     return path
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import Any, Generic, TypeVar
+from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
@@ -20,7 +20,6 @@ from ..storage.streams import is_transient
 from .options import Fetching
 from .sources.rows import Rejected, Row
 
-T = TypeVar("T")
 AGENT = "tiger-gan"
 CONNECTIONS = 128  # of one task
 MAX_BYTES = 32 * 2**20
@@ -39,7 +38,9 @@ class Transient(Rejected):
         self.pause = pause
 
 
-def download(rows: Sequence[Row], convert: Callable[[Row], T], options: Fetching, threads: int) -> list[T | Rejected]:
+def download[T](
+    rows: Sequence[Row], convert: Callable[[Row], T], options: Fetching, threads: int
+) -> list[T | Rejected]:
     """Each row's image, converted as soon as it has come, so that only the small results wait for the slowest."""
 
     async def all_rows() -> list[T | Rejected]:
@@ -133,7 +134,7 @@ class _Try:
     seconds: float  # left of its deadline, which runs only while it has a connection
 
 
-class _Client(Generic[T]):
+class _Client[T]:
     def __init__(
         self,
         session: aiohttp.ClientSession,

@@ -46,8 +46,7 @@ def inspect_shards(shards: Shards, sheet: str) -> Iterator[str]:
     if faults:
         more = [f"And {len(faults) - 20:,} more."] if faults[20:] else []
         raise TigerError("\n".join(sorted(faults)[:20] + more))
-    lengths = np.array(sorted(words))
-    spread = np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf", weights=[words[n] for n in lengths])
+    spread = np.quantile(list(words), [0, 0.5, 0.95, 1], method="inverted_cdf", weights=list(words.values()))
     yield f"Captions    {words.total():,}; words: least {{}}, median {{}}, 95% within {{}}, most {{}}".format(*spread)
     yield from _sampled(shards, sheet)
     yield "Verified    every shard's checksum, and every sample's"

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -21,7 +21,6 @@ from .order import order_of
 from .shards import Sample, Shards
 from .tokens import tokenize
 
-T = TypeVar("T")
 Tokenize = Callable[[Sequence[str]], Tensor]
 STREAMS_AT_ONCE = 4
 IMAGES_AHEAD = 256  # decoded; or one batch, if that is more
@@ -82,7 +81,7 @@ def batches(
     return _ahead(decoded(), max(1, min(3, IMAGES_AHEAD // (share * train.group_size))))
 
 
-def _by_step(pieces: Iterator[deque[list[T]]], count: int) -> Iterator[list[T]]:
+def _by_step[T](pieces: Iterator[deque[list[T]]], count: int) -> Iterator[list[T]]:
     """Joins each window's `count` pieces. The next window comes in as this one is used up, so about one is held."""
     window = list(islice(pieces, count))
     while True:
@@ -151,7 +150,7 @@ def _without_openmp() -> None:
     ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
 
 
-def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:
+def _ahead[T](items: Iterator[T], depth: int) -> Iterator[T]:
     """An endless iterator, kept `depth` items ahead on its own thread. Decoding and reading release the GIL."""
     pool = _threads(1)
     try:

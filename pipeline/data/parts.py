@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from .shards import MARKS, Sample, files_path, marks_path, sums_path, write_shar
 from .sources.lists import Links
 from .sources.rows import HELD_OUT, Part, Rejected, Row, short_hash
 
-T = TypeVar("T")
 REMOTE_READS = 16  # of single images on S3 or the hub, at once
 
 
@@ -42,7 +41,7 @@ def checksums(row: Row) -> tuple[int, int]:
     return short_hash(row.image) if isinstance(row.image, bytes) else 0, short_hash(ascii((row.captions, row.split)))
 
 
-def _in_order(function: Callable[[Row], T], rows: Iterable[Row], threads: int) -> Iterator[T]:
+def _in_order[T](function: Callable[[Row], T], rows: Iterable[Row], threads: int) -> Iterator[T]:
     """`map` on threads, a bounded number of rows ahead."""
     if threads == 1:
         yield from map(function, rows)

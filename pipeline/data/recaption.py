@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from ..storage.ranges import read_ranges
 from .sources.columns import KEY, URL, Columns, Tiers
 from .sources.locate import locate
 from .sources.pairing import is_image, normal, stem
-from .sources.rows import AMBIGUOUS, OTHER_SPLIT, Row, Source, batched, real_captions, short_hash
+from .sources.rows import AMBIGUOUS, OTHER_SPLIT, Row, Source, real_captions, short_hash
 from .sources.splits import OUTSIDE, Choice, split_in
 from .sources.tables import read_captions
 from .sources.wanted import Wanted

@@ -194,7 +194,7 @@ class Shards:
         """A seeded random choice of samples."""
         numbers = make_rng(0, Purpose.PROMPTS).choice(self.samples, min(count, self.samples), replace=False)
         samples = self.read(numbers)
-        return [samples[number] for number in numbers]
+        return [samples[number] for number in numbers.tolist()]
 
     def check_files(self) -> None:
         """Finds a missing or cut shard now, rather than days into a run."""

@@ -15,12 +15,11 @@ from functools import partial
 from itertools import islice, starmap
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import storage
 from ..errors import TigerError
 
-T = TypeVar("T")
 _starters: list[ThreadPool] = []
 MAX_THREADS = 8  # beyond which the interpreter's lock is the limit
 FAIR_SHARE = {  # of a machine that has other work
@@ -133,7 +132,7 @@ class TaskPool:
         self.size = min(self.room, most or self.room)  # jobs that run at once
         self.threads = max(1, min(MAX_THREADS, max(nodes), sum(nodes) // self.size))  # for each
 
-    def each(self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Generator[T, None, None]:
+    def each[T](self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Generator[T, None, None]:
         """Yields results as they come. After a failure it waits for the running jobs, so that none is left writing."""
         if self.ray:
             yield from self._on_ray(self.ray, function, iter(jobs))
@@ -148,7 +147,7 @@ class TaskPool:
                     pool.join()
                     raise
 
-    def _on_ray(self, ray: Any, function: Callable[..., T], jobs: Iterator[tuple[Any, ...]]) -> Iterator[T]:
+    def _on_ray[T](self, ray: Any, function: Callable[..., T], jobs: Iterator[tuple[Any, ...]]) -> Iterator[T]:
         # Ray would fill one node first, and a few jobs' threads would then share its cores.
         strategy = "SPREAD" if self.size < self.room else "DEFAULT"
         task, shared = ray.remote(num_cpus=self.cpus, scheduling_strategy=strategy)(_call), ray.put(function)
@@ -168,7 +167,7 @@ class TaskPool:
             raise
 
 
-def _call(function: Callable[..., T], *arguments: Any) -> T:
+def _call[T](function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
 
 

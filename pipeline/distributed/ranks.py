@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-T = TypeVar("T")
 GRACE_SECONDS = 60  # so that our watchdog, which says more, fires before torch's timeout
 
 
@@ -67,7 +66,7 @@ class Ranks:
             dist.all_reduce(count, group=self._side)
         return bool(count)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._side)

@@ -40,7 +40,7 @@ class Captions:
         """For each caption, 99 different ones of other images."""
         first, rng = self._first_of_its_text(), make_rng(seed, Purpose.SCORE_DISTRACTORS)
         distinct = np.unique(first)
-        enough = min(len(distinct), CANDIDATES + np.bincount(self.owners[distinct]).max())
+        enough = min(len(distinct), CANDIDATES + int(np.bincount(self.owners[distinct]).max()))
         distractors = np.empty((len(first), CANDIDATES - 1), np.int64)
         for row, own, owner in zip(distractors, first, self.owners, strict=True):
             candidates = distinct[rng.choice(len(distinct), enough, replace=False)]

@@ -15,6 +15,7 @@ from cleanfid.downloads_helper import inception_url
 from cleanfid.inception_torchscript import InceptionV3W
 from filelock import FileLock
 from torch import Tensor, nn
+from torch.jit._serialization import load as load_torchscript
 
 from .. import storage
 from ..errors import TigerError
@@ -22,6 +23,7 @@ from ..storage import streams
 from .extractors import FeatureExtractor
 from .preprocessing import resize
 
+vars(torch.jit).setdefault("load", load_torchscript)  # clean-fid calls it by this name, which torch 2.16 dropped
 SIZE = 299
 SOURCES = {"clean": inception_url, "galip": torchvision.models.Inception_V3_Weights.IMAGENET1K_V1.url}
 # The first is the digest that k-diffusion checks its download against. The second begins as its file's name ends.

@@ -56,7 +56,7 @@ def kernel_distance(real: Tensor, generated: Tensor, rng: np.random.Generator, s
         return (a @ b.T / a.shape[1] + 1) ** 3
 
     for _ in range(subsets := 1 if len(real) == len(generated) == size else subsets):
-        x, y = (rows[rng.choice(len(rows), size, replace=False)].double() for rows in (generated, real))
+        x, y = (rows[rng.choice(len(rows), size, replace=False).tolist()].double() for rows in (generated, real))
         within = kernel(x, x) + kernel(y, y)
         total += float((within.sum() - within.trace()) / (size * (size - 1)) - 2 * kernel(x, y).mean())
     return total / subsets

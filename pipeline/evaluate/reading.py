@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from .. import storage
 from ..data.images import square
-from ..data.sources.rows import OTHER_SPLIT, Rejected, Row, batched
+from ..data.sources.rows import OTHER_SPLIT, Rejected, Row
 from .extractors import Features
 
 BLOCK = 256  # rows whose files are in memory together, and whose features share a file of the cache
@@ -60,7 +61,7 @@ class Reader:
             with suppress(OSError):  # without a cache, it is only slower
                 storage.write(path, save({"rows": rows.contiguous()}))
 
-    def _block(self, rows: list[Row], threads: ThreadPoolExecutor) -> Block:
+    def _block(self, rows: Sequence[Row], threads: ThreadPoolExecutor) -> Block:
         loaded = list(threads.map(_loaded, rows))
         digests, keys = b"".join(digest for _, digest in loaded), ["kept", *self.identities]
         cached = threads.map(_cached, [self._path(digests, key) for key in keys])

@@ -6,6 +6,7 @@ import timeit
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import batched
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .. import plugins
 from ..config.schema import Config
-from ..data.sources.rows import Part, batched
+from ..data.sources.rows import Part
 from ..distributed.graphs import WARM_CALLS
 from ..distributed.ranks import best_device
 from ..errors import TigerError

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from .. import plugins
 from ..distributed import cluster
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ def ray_nodes() -> list[Node]:
     return [Node(node["NodeID"], *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))) for node in alive]
 
 
-def on_nodes(calls: Iterable[tuple[Node, Callable[[], T]]]) -> list[T]:
+def on_nodes[T](calls: Iterable[tuple[Node, Callable[[], T]]]) -> list[T]:
     """The calls run at once. Each sees all its node's GPUs, in a process that ends with it and so frees its memory."""
     environment = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
     task = cluster.connect().remote(num_cpus=0, max_calls=1, max_retries=0, runtime_env=environment)(_call)
@@ -36,6 +33,6 @@ def on_nodes(calls: Iterable[tuple[Node, Callable[[], T]]]) -> list[T]:
     return [cluster.get(result) for result in started]
 
 
-def _call(function: Callable[[], T], modules: set[str]) -> T:
+def _call[T](function: Callable[[], T], modules: set[str]) -> T:
     plugins.allow(modules)
     return function()

@@ -13,14 +13,12 @@ from contextlib import contextmanager
 from functools import wraps
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
+from typing import Any, BinaryIO, Concatenate
 
 import fsspec
 
 from ..errors import TigerError
 
-P = ParamSpec("P")
-T = TypeVar("T")
 OUTAGE_SECONDS = 600
 S3_CONNECTIONS = 32  # as many ranges as the loader asks for at once
 _answered = threading.Event()
@@ -72,7 +70,7 @@ def filesystem(path: str, region: str | None = None) -> Any:
     return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config, client_kwargs=client)
 
 
-def _patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+def _patient[**P, T](operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
     """Tries again through an outage of S3, once it has answered at all: a wrong address fails at once."""
 
     @wraps(operation)

@@ -25,7 +25,7 @@ SUCCEEDS(unknown_function) SUCCEEDS(cudaSetDevice)
 GIVES(cudaGetDeviceCount, 1) GIVES(cudaGetDevice, 0) GIVES(cuDeviceGet, 0) GIVES(cuCtxGetDevice, 0)
 GIVES(cudaDriverGetVersion, 13000) GIVES(cudaRuntimeGetVersion, 13000) GIVES(cuDriverGetVersion, 13000)
 GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 4) GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessor, 4)
-GIVES(ncclGetVersion, 23007)
+GIVES(ncclGetVersion, 23203)
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *out) {
   *out = (struct cudaDeviceProp){
@@ -83,6 +83,7 @@ int cudaStreamGetPriority(void *stream, int *out) { *out = 0; return 0; }
 int cudaStreamBeginCapture(void *stream) { capturing = 1, captured_stream = stream, captures++; return 0; }
 int cudaStreamEndCapture(void *stream, void **graph) { capturing = 0, *graph = HANDLE; return 0; }
 int cudaStreamIsCapturing(void *stream, int *out) { *out = capturing && stream == captured_stream; return 0; }
+int cuStreamIsCapturing(void *stream, int *out) { return cudaStreamIsCapturing(stream, out); }
 int cudaStreamGetCaptureInfo(void *stream, int *status, long *id, void **graph) {
   if (id) *id = captures;
   if (graph) *graph = (void *)8;

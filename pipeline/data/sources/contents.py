@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import batched
 
 from . import sidecars
 from .catalog import Catalog, Entry
 from .pairing import pair, stem
-from .rows import AMBIGUOUS, UNREAD_SUFFIXES, File, Row, Tree, batched, original_size, real_captions, suffix
+from .rows import AMBIGUOUS, UNREAD_SUFFIXES, File, Row, Tree, original_size, real_captions, suffix
 from .sidecars import Described
 from .splits import OUTSIDE, split_in, splits_by_name
 from .wanted import Wanted

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +10,20 @@ from ...errors import TigerError
 from .columns import Columns, Record, among, plain
 
 Numbered = Iterable[tuple[int, Any]]
+MAX_DEPTH = 100  # Python's own limit depends on the thread's stack, and is more than can be sent to a worker
 
 
 def parsed(text: str) -> Any:
-    """Raises ValueError for anything that is not JSON, or is nested too deep for Python."""
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise ValueError("it is nested too deep") from None
+    """Raises ValueError for anything that is not JSON, or is nested too deep."""
+    with suppress(RecursionError):
+        level = [document := json.loads(text)]
+        if not isinstance(document, dict | list) or text.count("[") + text.count("{") <= MAX_DEPTH:
+            return document
+        for _ in range(MAX_DEPTH):
+            inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+            if not (level := [inner for values in inside for inner in values if isinstance(inner, dict | list)]):
+                return document
+    raise ValueError("it is nested too deep")
 
 
 def in_lines(lines: Iterable[str], path: str) -> Numbered:

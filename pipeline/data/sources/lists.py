@@ -2,17 +2,17 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import batched, islice
 
 from ...errors import TigerError
 from ...storage.secrets import redacted
 from . import folders, parquet
 from .columns import Columns, Record, captions_in
 from .pairing import is_image
-from .rows import Listing, Row, Source, batched, real_captions
+from .rows import Listing, Row, Source, real_captions
 from .splits import OUTSIDE, split_in, splits_by_name
 from .tables import read_records, table_kind
 from .wanted import Wanted
@@ -84,8 +84,8 @@ def _lists_paths(path: str, wanted: Wanted) -> bool:
 class Links:
     """A part whose images are still to be fetched. Rows are numbered from 1, through all of the list."""
 
-    numbers: range | list[int]
-    records: list[Record]
+    numbers: Sequence[int]
+    records: Sequence[Record]
     all_fields: bool
 
     def count(self) -> int:

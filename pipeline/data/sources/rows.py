@@ -6,8 +6,7 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
 from ...storage import streams
@@ -28,15 +27,7 @@ PART_ROWS = 2000
 AMBIGUOUS = "ambiguous caption"
 OTHER_SPLIT, FILTERED, HELD_OUT = BY_CHOICE = ("other split", "filtered", "held out")  # reasons that are no faults
 
-T = TypeVar("T")
 Box = tuple[int, int, int, int]  # left, top, right, bottom
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """`itertools.batched`, which Python 3.11 lacks."""
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
 
 
 class Rejected(Exception):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from ...rng import Purpose, make_rng
 from ..prompts import unread
 from .steps import Steps
 
-T = TypeVar("T")
 CPU_BATCH = 16  # the text encoder's weights are then read once for all of them
 MAX_WAITING = 1024  # images
 
@@ -70,7 +68,7 @@ class Batcher:
         if len(self._waiting) + self._frames + count > MAX_WAITING:
             raise Busy(f"About {MAX_WAITING:,} images are waiting already. Try again later.")
 
-    async def _on_thread(self, work: Callable[[], T]) -> T:
+    async def _on_thread[T](self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     async def _work(self) -> None:

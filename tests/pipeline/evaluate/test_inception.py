@@ -10,7 +10,7 @@ from cleanfid import fid
 from cleanfid.inception_torchscript import InceptionV3W
 from PIL import Image
 
-from tests.inception import write_clean, write_galip
+from tests.inception import clean_fids_distance, write_clean, write_galip
 from tests.making import SHORT, encoded, evaluate, image, put, refusal
 from tiger_gan import Tiger, TigerError
 from tiger_gan.pipeline.evaluate import inception
@@ -61,7 +61,7 @@ def test_fid_and_kid_are_clean_fids_own_on_the_saved_images(trained, weights, re
         # The distance is the same within the features' span, where its square root is of 12 rows and not 2,048.
         span = np.linalg.qr(np.concatenate(theirs).astype(float).T)[0]
         expected = {
-            "fid": fid.fid_from_feats(*(rows @ span for rows in theirs)),
+            "fid": clean_fids_distance(*(rows @ span for rows in theirs)),
             "kid": fid.kernel_distance(*theirs, 1),
         }
     assert {name: result["scores"][name] for name in expected} == pytest.approx(expected, rel=1e-3)

@@ -5,6 +5,7 @@ from cleanfid import fid
 from cleanfid.resize import make_resizer
 from prdc import compute_prdc
 
+from tests.inception import clean_fids_distance
 from tiger_gan import TigerError
 from tiger_gan.pipeline.config.evaluation import Eval
 from tiger_gan.pipeline.evaluate import metrics
@@ -31,7 +32,7 @@ def frechet(a, b):
 
 def test_frechet_distance_is_clean_fids_from_rows_or_moments():
     a, b = rows(300, 20, 0), rows(200, 20, 1)
-    expected = fid.fid_from_feats(a.numpy(), b.numpy())
+    expected = clean_fids_distance(a.numpy(), b.numpy())
     assert frechet(a, b) == pytest.approx(expected, rel=1e-9)
     assert metrics.frechet_distance(Gaussian.of_moments(a.mean(0), a.T.cov()), Gaussian.fit(b)) == pytest.approx(
         expected

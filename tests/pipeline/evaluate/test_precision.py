@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.jit._trace import trace
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.making import evaluate, refusal
@@ -77,7 +78,7 @@ class Tf32Seen(TorchDispatchMode):
 def test_fp32_is_never_tf32_and_a_trainers_flags_stay(traced, tf32_allowed):
     images, weight = torch.rand(2, 3, 4, 4), torch.rand(5, 3)
     convolution = torch.nn.Conv2d(3, 5, 4)
-    convolution = torch.jit.trace(convolution, images) if traced else convolution
+    convolution = trace(convolution, images) if traced else convolution
 
     def network(x):
         assert torch.backends.cudnn.allow_tf32
