@@ -110,3 +110,6 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
                                    int wanted, void *results, int *found) { *found = 1; return 0; }
 int ncclCommGetAsyncError(void *communicator, int *out) { *out = 0; return 0; }
 int ncclGetUniqueId(char *out) { memset(out, 1, 128); return 0; }
+int ncclCommCount(void *communicator, int *out) { *out = atoi(getenv("MOCK_RANKS") ?: "2"); return 0; }
+int ncclCommUserRank(void *communicator, int *out) { *out = atoi(getenv("RANK")); return 0; }
+int ncclCommSplit(void *parent, int colour, int key, void **out) { *out = HANDLE; return 0; }

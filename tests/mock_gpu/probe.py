@@ -123,7 +123,8 @@ def main():
     from deepspeed.runtime.zero import partitioned_param_coordinator
 
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda *_: None
-    _library, ranks = replace_cudnn(), Ranks(torch.device("cuda", 0), int(os.environ["RANK"]), SIZE)
+    _library, rank = replace_cudnn(), int(os.environ["RANK"])
+    ranks = Ranks(torch.device("cuda", 0), rank, SIZE, local_size=SIZE)  # one node: every mock group is the world
     ranks.join(TIMEOUT, dist.FileStore(os.environ["MOCK_STORE"], SIZE))
     report = {
         name: take_steps(load_config(args.config, flags + BACKENDS[name]), ranks) for name in args.backends.split(",")
