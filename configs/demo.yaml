@@ -2,6 +2,8 @@
 base: flowers_draft
 model:
   width: 24
+towers:
+  dino: {size: 96, layers: [1, 3, 7]}
 train:
   steps: 800
   group_size: 4 # so that two workers can share a batch

@@ -6,9 +6,9 @@ towers:
 heads:
   width: 128
 train:
-  steps: 3000
+  steps: 3500
   decay: linear
   decay_start: 1000
-  decay_steps: 2000
+  decay_steps: 2500
   decay_to: 0.1
   ema_ramp: 0.1
