@@ -132,7 +132,7 @@ def test_weights_are_fetched_with_download_and_only_then(tmp_path, monkeypatch, 
         endpoint = f"http://127.0.0.1:{hub.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path), "HUGGINGFACE_CO_URL_TEMPLATE": template}
-        for key, value in {**settings, "ENDPOINT": endpoint, "HF_HUB_ETAG_TIMEOUT": 60}.items():
+        for key, value in {**settings, "ENDPOINT": endpoint}.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{key}", value)
         tower = ("doctor", *SHORT, "--towers.dino.name", name)
         assert "failed: weights." in refusal(*tower)
