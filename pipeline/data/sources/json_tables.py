@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +14,21 @@ MAX_DEPTH = 100  # Python's own limit depends on the thread's stack, and is more
 
 def parsed(text: str) -> Any:
     """Raises ValueError for anything that is not JSON, or is nested too deep."""
-    with suppress(RecursionError):
-        level = [document := json.loads(text)]
-        if not isinstance(document, dict | list) or text.count("[") + text.count("{") <= MAX_DEPTH:
+    try:
+        document = json.loads(text)
+        if text.count("[") + text.count("{") <= MAX_DEPTH or not _too_deep(document):
             return document
-        for _ in range(MAX_DEPTH):
-            inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-            if not (level := [inner for values in inside for inner in values if isinstance(inner, dict | list)]):
-                return document
+    except RecursionError:
+        pass
     raise ValueError("it is nested too deep")
+
+
+def _too_deep(document: Any) -> bool:
+    level: list[Any] = [[document]]
+    for _ in range(1 + MAX_DEPTH):
+        inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [inner for values in inside for inner in values if isinstance(inner, (dict, list))]
+    return bool(level)
 
 
 def in_lines(lines: Iterable[str], path: str) -> Numbered:
