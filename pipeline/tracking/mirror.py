@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from functools import cached_property
 from io import BytesIO
-from itertools import islice
+from itertools import batched
 from typing import Any
 
 from PIL import Image
@@ -111,8 +111,7 @@ class Mirror:
         sent.recent.extend(records)
         if not (records := [record for record in records if record["step"] > sent.step]):
             return
-        remaining, count = iter(records), max(1, POINTS_AT_ONCE // max(map(len, records)))
-        while some := list(islice(remaining, count)):
+        for some in batched(records, max(1, POINTS_AT_ONCE // max(map(len, records)))):
             points = [p for r in some for p in _points(r, r["step"], r["time"]) if p.key not in ("step", "time")]
             self.client.log_batch(sent.info.run_id, points)
             sent.step, self.progressed = some[-1]["step"], time.monotonic()
