@@ -1,5 +1,6 @@
 # Ray has no build for a later Python.
-PYTHON ?= python$(shell cat .python-version)
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
 .PHONY: install demo test test-quick test-gpu lint
@@ -7,9 +8,8 @@ BIN := .venv/bin
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt .python-version
-	@$(PYTHON) -c '' || { echo "This needs Python $$(cat .python-version). Install it, or name it: make PYTHON=PATH" && false; }
-	test -x $(BIN)/pip -a -d .venv/lib/python$$(cat .python-version) || $(PYTHON) -m venv --clear .venv
-	@test -d .venv/lib/python$$(cat .python-version) || { echo "$(PYTHON) is not Python $$(cat .python-version)." && false; }
+	@$(PYTHON) --version | grep -qF ' $(VERSION).' || { echo "This needs Python $(VERSION). Install it, or name it: make PYTHON=PATH" && false; }
+	test -x $(BIN)/pip -a -d .venv/lib/python$(VERSION) || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
