@@ -1,13 +1,15 @@
 """Decodes a row's image: upright, in sRGB, with transparency on white and padding cut off."""
 
 import io
+import threading
 import warnings
 from contextlib import suppress
 from functools import cache, lru_cache
 
 import numpy as np
+import simplejpeg
 from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, JpegImagePlugin
 
 from .options import default_min_size
 from .padding import content_box
@@ -23,6 +25,14 @@ Image.core.set_blocks_max(4)  # fresh memory for each image would cost a fifth o
 BICUBIC = ResizeOptions(ResizeAlg.convolution(FilterType.catmull_rom), fit_into_destination=True)
 # About the size, which is checked here, and odd EXIF. (`catch_warnings` is not safe on threads.)
 warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.resizer = Resizer()  # which keeps its buffer for the next image
+
+
+_scratch = _Scratch()
 
 
 def decode(row: Row, min_size: int = 1, at_least: int | None = None, by_sight: bool = False) -> Image.Image:
@@ -43,7 +53,7 @@ def decode(row: Row, min_size: int = 1, at_least: int | None = None, by_sight: b
             raise Rejected("too small")
         if at_least:
             image.draft(None, (at_least, at_least))
-        image.load()
+        _load(image, data)
         ImageOps.exif_transpose(image, in_place=True)
         by_sight = by_sight and not row.box and not image.has_transparency_data
         image = _shrunk_srgb(_eight_bit(image), at_least)
@@ -71,6 +81,16 @@ def visible_size(row: Row) -> tuple[int, int]:
             turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
             return (image.height, image.width) if turned else image.size
     return decode(row, by_sight=True).size
+
+
+def _load(image: Image.Image, data: bytes) -> None:
+    """Decodes a colour JPEG straight into the image's memory, which Pillow would first clear and then copy into."""
+    if isinstance(image, JpegImagePlugin.JpegImageFile) and image.mode == "RGB":
+        with suppress(ValueError):  # Pillow decides about a file with any flaw
+            pixels = simplejpeg.decode_jpeg(data, "RGBX", min_width=image.width, min_height=image.height)
+            if pixels.shape[1::-1] == image.size:
+                image.im, image.tile = Image.core.map_buffer(pixels, image.size, "raw", 0, ("RGB", 0, 1)), []
+    image.load()
 
 
 def _formats(data: bytes) -> tuple[str, ...]:
@@ -138,7 +158,7 @@ def for_shard(row: Row, size: int, min_size: int | None, unpad: bool = True) -> 
     image = decode(row, min_size or default_min_size(size), size, by_sight=unpad)
     width, height = (round(size * min(side / min(image.size), MAX_ASPECT)) for side in image.size)
     fitted, file = Image.new("RGB", (width, height), None), io.BytesIO()
-    Resizer().resize_pil(image, fitted, BICUBIC)
+    _scratch.resizer.resize_pil(image, fitted, BICUBIC)
     fitted.info["icc_profile"] = image.info.get("icc_profile")
     _srgb(fitted).save(file, "JPEG", quality=QUALITY)
     return file.getvalue()

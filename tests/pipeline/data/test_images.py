@@ -2,10 +2,11 @@ import io
 
 import numpy as np
 import pytest
+from cykooz_resizer import Resizer
 from PIL import Image, ImageCms, ImageOps
 
 from tests.making import encoded, image
-from tiger_gan.pipeline.data.images import decode, for_shard, square
+from tiger_gan.pipeline.data.images import BICUBIC, decode, for_shard, square
 from tiger_gan.pipeline.data.sources.rows import Rejected, Row
 
 RED = Image.new("RGB", (80, 80), (200, 30, 30))
@@ -143,3 +144,14 @@ def test_a_large_image_is_converted_in_strips_to_the_same_result(monkeypatch):
     monkeypatch.setattr("tiger_gan.pipeline.data.images.STRIP_PIXELS", 20_000)
     assert decode(row(data), at_least=64).size == (351, 302)
     assert difference(stored(data), whole) < 1.5
+
+
+@pytest.mark.parametrize("size", [(97, 70), (150, 203), (700, 531)])
+@pytest.mark.parametrize("options", [{"subsampling": 0}, {"subsampling": 2}, {"progressive": True}, {"keep_rgb": True}])
+def test_a_jpeg_is_decoded_and_stored_as_pillow_alone_would(size, options):
+    noise = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+    data = encoded(Image.blend(image(0, size), Image.fromarray(noise), 0.3), "JPEG", **options)
+    assert decode(row(data)).tobytes() == Image.open(io.BytesIO(data)).tobytes()
+    (plain := Image.open(io.BytesIO(data))).draft(None, (64, 64))
+    Resizer().resize_pil(plain, fitted := Image.new("RGB", stored(data).size), BICUBIC)
+    assert for_shard(row(data), 64, 64) == encoded(fitted, "JPEG", quality=95)
