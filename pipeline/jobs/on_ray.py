@@ -25,6 +25,7 @@ from ..distributed.ranks import GRACE_SECONDS, Ranks
 from ..distributed.stopping import stop_is_wanted
 from ..errors import TigerError
 from ..progress import repeating
+from ..runs.logs import FLUSH_SECONDS
 from ..runs.rewinding import rewind, set_aside_damaged
 from ..runs.run import Run
 from ..train.memory import out_of_memory
@@ -147,7 +148,11 @@ def _try(loop: Callable[[Ranks], None], config: Config, run: Run, placement: Pla
             ranks.join(
                 timeout, dist.FileStore(broadcast_from_rank_zero(f"{folder}/store"), ranks.size) if private else None
             )
-            loop(ranks)
+            try:
+                loop(ranks)
+            except Exception:
+                time.sleep(2 * FLUSH_SECONDS * (ranks.size > 1))  # Ray then kills the others, with their unwritten logs
+                raise
 
     def pass_on_a_stop() -> None:
         """The user's, or our own when more workers would fit."""
