@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -29,14 +30,24 @@ pytest_plugins = ["tests.servers", "tests.shortcuts"]
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each process gets a consecutive share of the tests. The long ones are dealt to the start of every share."""
+    """Each process gets a consecutive share of the tests. The long ones are dealt to the start of every share.
+
+    Those that use the process's private Ray stay together, so that it starts once.
+    """
     shares = getattr(config, "workerinput", {}).get("workercount", 1)
-    long = [item for item in items if item.get_closest_marker("long")]
-    items[:], total = [item for item in items if item not in long], len(items)
+    long, on_ray = ([item for item in items if item.get_closest_marker(name)] for name in ("long", "ray"))
+    items[:], total = [item for item in items if item not in long + on_ray], len(items)
     for share in range(shares):
         start = -(-total * share // shares)
-        items[start:start] = long[share::shares]
+        items[start:start] = long[share::shares] + (on_ray if share == shares - 1 else [])
     gc.freeze()  # what has been imported need not be searched at each collection
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    """An idle Ray takes a twentieth of a core."""
+    if (ray := sys.modules.get("ray")) and ray.is_initialized() and nextitem and not nextitem.get_closest_marker("ray"):
+        ray.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,9 @@ from tiger_gan.pipeline.networks.fastpath import randomised
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-SHORT = ("--config", "tiny", "--train.steps", "6", "--checkpoint.every", "3")
+# For tests of what surrounds a step: it takes less than half of `tiny`'s, and has two groups as well.
+LEAST = ("--config", "tiny", "--model.deep_fusions=1", "--train.batch_size=4", "--train.group_size=2")
+SHORT = (*LEAST, "--train.steps", "6", "--checkpoint.every", "3")
 PLUGIN = "--losses.smooth.function=tests.examples.loss:total_variation"
 DFGAN = ("--model.global_fusion=[]", "--model.tanh=true", "--towers.clip.weight=0", "--towers.dino=null")
 DFGAN += ("--pixels.width=3", "--train.clip_weight=0")
@@ -97,7 +99,7 @@ def random_state(config, frozen):
 
 
 def tiger(*arguments):
-    """A command in this process. Those that use Ray share one private Ray for the whole test run."""
+    """A command in this process. A test in which it starts a private Ray is marked `ray`."""
     cli.main([str(argument) for argument in arguments])
 
 

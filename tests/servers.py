@@ -86,9 +86,9 @@ class S3:
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=100", "-s3.port.iceberg=0"]
         command += ["-volume.preStopSeconds=0"]
         command += [f"-{name}={port}" for name, port in zip(names, self.ports, strict=True)]
-        log = self.folder / "weed.log"
+        log, thrifty = self.folder / "weed.log", {"GOMAXPROCS": "1", "GOGC": "400"}  # which halves its idle CPU time
         self.process = process = self.stack.enter_context(
-            started(command, log, env={**os.environ, **self.environment}, cwd=self.folder)
+            started(command, log, env={**os.environ, **self.environment, **thrifty}, cwd=self.folder)
         )
         wait_for_port(process, self.ports[0], log)
 

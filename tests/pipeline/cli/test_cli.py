@@ -28,7 +28,9 @@ def test_checking_a_command_loads_no_heavy_library():
         (["--config", "tniy"], "one of the recipes"),
         (["--model.size", 128], "Shard again with --size 128"),
         (["--parallel.workers", 3], "Use 1, 2 workers"),
-        (["--parallel.workers", 4096, "--train.batch_size", 32768], "Lower parallel.workers"),
+        pytest.param(
+            ["--parallel.workers", 4096, "--train.batch_size", 32768], "Lower parallel.workers", marks=pytest.mark.ray
+        ),
         (["--towers.dino.name", "vit_bse.dino"], "Neither open_clip nor timm"),
         (["--towers.dino.name", "vit_base_patch16_224"], "names no weights"),
     ],

@@ -127,7 +127,11 @@ def test_a_redirect_to_a_private_address_is_refused(web, tmp_path, monkeypatch):
     assert (reasons(out), inside.asked) == ({f"{web.url}/in": "private address"}, [])
 
 
-@pytest.mark.parametrize(("rows", "limit"), [(24, 5), (6, 2), (3, 2)], ids=["one task", "on threads", "on Ray"])
+@pytest.mark.parametrize(
+    ("rows", "limit"),
+    [(24, 5), (6, 2), pytest.param(3, 2, marks=pytest.mark.ray)],
+    ids=["one task", "on threads", "on Ray"],
+)
 def test_a_host_gets_its_limit_of_connections_and_no_more(web, tmp_path, monkeypatch, rows, limit):
     monkeypatch.setattr(lists, "PART_ROWS", rows)
     now, most, lock = [], [], threading.Lock()
@@ -184,6 +188,7 @@ def test_a_collapse_in_yield_stops_the_job_until_it_is_over(web, tmp_path):
     assert len(web.asked) == 170
 
 
+@pytest.mark.ray
 def test_a_collapse_stops_a_long_list_early(web, tmp_path, monkeypatch):
     monkeypatch.setattr(lists, "PART_ROWS", 200)
     put(tmp_path, {"list.tsv": web.listing(f"dead{n}" for n in range(100_000))})

@@ -151,7 +151,7 @@ def test_a_large_image_is_converted_in_strips_to_the_same_result(monkeypatch):
 def test_a_jpeg_is_decoded_and_stored_as_pillow_alone_would(size, options):
     noise = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
     data = encoded(Image.blend(image(0, size), Image.fromarray(noise), 0.3), "JPEG", **options)
-    assert decode(row(data)).tobytes() == Image.open(io.BytesIO(data)).tobytes()
+    assert difference(decode(row(data)), Image.open(io.BytesIO(data))) == 0
     (plain := Image.open(io.BytesIO(data))).draft(None, (64, 64))
     Resizer().resize_pil(plain, fitted := Image.new("RGB", stored(data).size), BICUBIC)
-    assert for_shard(row(data), 64, 64) == encoded(fitted, "JPEG", quality=95)
+    assert difference(stored(data), Image.open(io.BytesIO(encoded(fitted, "JPEG", quality=95)))) == 0

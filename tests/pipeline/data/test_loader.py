@@ -46,6 +46,7 @@ def test_any_world_size_resumes_on_the_unbroken_runs_batches(shards, world_size)
         assert all(torch.equal(a, b) for a, b in zip(found, expected, strict=True))
 
 
+@pytest.mark.ray
 def test_an_index_too_large_to_hold_gives_the_same_samples(tmp_path, monkeypatch):
     tars = {"a.tar": sample_tar(range(3)), "b.tar": sample_tar(range(3, 12))}
     root, numbers = str(shard(put(tmp_path / "in", tars), tmp_path / "out")), [11, 0, 2, 3, 4, 7, 2]
@@ -67,6 +68,7 @@ def test_noise_and_crops_differ_across_ranks_and_steps(shards):
     assert (crops[:, 1:] + crops[:, :1]).max() <= 1
 
 
+@pytest.mark.ray
 def test_uneven_shards_give_each_sample_once_an_epoch(tmp_path):
     tars = {"a.tar": sample_tar([0]), "b.tar": sample_tar(range(1, 8)), "c.tar": sample_tar(range(8, 112))}
     root = shard(put(tmp_path / "in", tars), tmp_path / "out")

@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 
 import psutil
+import pytest
 import webdataset
 
 from tests.checks import checksums
@@ -56,6 +57,7 @@ def test_every_row_is_a_sample_or_has_a_reason(tmp_path, capsys):
     assert (reasons(out), len(stored(out))) == (expected, 3)
 
 
+@pytest.mark.ray
 def test_a_failed_job_has_no_manifest_and_resumes_to_the_same_bytes(tmp_path):
     whole, out = shard(put(tmp_path / "whole", TARS), tmp_path / "expected"), tmp_path / "out"
     source = put(tmp_path / "in", {**TARS, "2.tar": TARS["2.tar"][:3000]})
@@ -68,6 +70,7 @@ def test_a_failed_job_has_no_manifest_and_resumes_to_the_same_bytes(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
 
 
+@pytest.mark.ray
 def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
     source = put(tmp_path / "in", TARS)
     out, mine = shard(source, tmp_path / "out"), put(tmp_path / "mine", {"000000.tar": "precious"})
@@ -81,18 +84,21 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
     assert "another source" in refusal("shard", source, out, "--size", 64)
 
 
+@pytest.mark.ray
 def test_a_source_without_captions_says_so_and_can_be_mended(tmp_path):
     source = put(tmp_path / "in", {"0.tar": tar_of({"a.png": encoded(image(0))})})
     assert "no captions" in refusal("shard", source, tmp_path / "out")
     assert manifest(shard(put(source, TARS), tmp_path / "out"))["samples"] == 9
 
 
+@pytest.mark.ray
 def test_one_process_and_ray_write_the_same_bytes(tmp_path, monkeypatch):
     on_ray, pool = shard(put(tmp_path / "in", TARS), tmp_path / "ray"), cluster.TaskPool
     monkeypatch.setattr(cluster, "TaskPool", lambda jobs, **options: pool(jobs, small=True, most=2))
     assert contents(shard(tmp_path / "in", tmp_path / "alone")) == contents(on_ray)
 
 
+@pytest.mark.ray
 def test_a_killed_job_resumes_without_redoing_finished_shards(web, tmp_path):
     tars = {f"/{i}.tar": sample_tar(range(i * 40, i * 40 + 40)) for i in range(3)}
     out, killed, source = tmp_path / "out", threading.Event(), f"{web.url}/{{0..2}}.tar"

@@ -25,7 +25,7 @@ BACKENDS = {
 }
 # Odd widths, so that weights do not divide between the ranks.
 FLAGS = ("--train.batch_size=8", "--train.group_size=2", "--train.crop=0.8", "--train.ema_ramp=1", "--model.width=3")
-FLAGS += ("--heads.width=7", "--heads.projection=true")
+FLAGS += ("--heads.width=7", "--heads.projection=true", "--model.deep_fusions=1")
 ACCUMULATING = "--train.micro_batch=2"
 
 
@@ -103,7 +103,7 @@ def test_hybrid_sharding_over_two_nodes_equals_one_process(tmp_path):
 
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])  # `ddp` has no hooks in a pass
 def test_compiled_networks_work_under_the_backend(backend, tmp_path):
-    shallow = ("--model.deep_fusions=1", "--model.global_fusion=[]", "--towers.dino=null")  # tracing is slow
+    shallow = ("--model.global_fusion=[]", "--towers.dino=null")  # tracing is slow
     dtype, tolerance = precision(backend)
     found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], *shallow, "--train.compile=true"), dtype, 2)[0]
     expected = alone(dtype, shallow, steps=2)
@@ -123,7 +123,7 @@ def test_two_ranks_that_accumulate_equal_one_process_and_both_skip_a_step_that_i
 
 @pytest.mark.long
 def test_a_run_passes_through_every_backend_and_world_size(shards, tmp_path):
-    command = ("train", *SHORT, "--train.group_size", 4, "--data", shards, "--train.micro_batch", 4, "--run")
+    command = ("train", *SHORT, "--train.batch_size", 8, "--data", shards, "--train.micro_batch", 2, "--run")
     legs = [("ddp", 2), ("zero3", 4), ("fsdp", 2), ("zero1", 1), ("zero2", 2), ("ddp", 1)]
     for leg, (backend, size) in enumerate(legs, start=1):
         words = (*command, tmp_path / "relay", *BACKENDS[backend], "--train.steps", 2 * leg, "--checkpoint.every", 99)

@@ -13,7 +13,7 @@ from tests.mock_gpu.probe import BACKENDS, TIMEOUT
 @pytest.mark.long
 @pytest.mark.skipif(not torch.version.cuda, reason="the mock needs a CUDA build of torch")
 def test_every_backend_steps_on_a_mock_gpu_with_few_launches_and_no_waiting():
-    flags = ("--train.compile=false", "--model.width=1", "--heads.width=7")
+    flags = ("--train.compile=false", "--model.width=1", "--model.deep_fusions=1", "--heads.width=7")
     flags += ("--train.warmup_steps=9", "--train.max_grad_norm_g=1", "--train.beta1=0.5")
     report = json.loads(
         run_process(sys.executable, "-m", "tests.mock_gpu.probe", *flags, cwd=ROOT).stdout.splitlines()[-1]

@@ -112,6 +112,7 @@ def test_a_file_other_than_the_published_one_is_never_opened(weights, monkeypatc
         inception.load_inception("clean", str(weights))
 
 
+@pytest.mark.ray
 def test_a_network_that_cannot_be_had_is_an_error_before_training(shards, images, tmp_path):
     file = io.BytesIO()
     torch.save({}, file)

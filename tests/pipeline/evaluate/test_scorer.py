@@ -35,6 +35,7 @@ def test_scores_carry_their_protocol_and_ignore_the_batch_size(trained, images, 
         assert other["scores"]["fd_dinov2"] != again["scores"]["fd_dinov2"]
 
 
+@pytest.mark.ray
 def test_a_pool_gives_one_workers_result_though_one_of_it_dies(trained, images, tmp_path, monkeypatch):
     monkeypatch.setattr(scorer, "CHUNK", 16)
     config = load_config("tiny", ["--eval.samples=200", "--eval.workers=2", f"--eval.metrics={ALL[1]}"])

@@ -12,7 +12,7 @@ from tests.servers import free_ports
 from tiger_gan.pipeline.distributed import cluster
 from tiger_gan.pipeline.jobs import api
 
-SHORT = {"base": "tiny", "train": {"steps": 3}, "checkpoint": {"every": 3}}
+SHORT = {"base": "tiny", "model": {"deep_fusions": 1}, "train": {"steps": 3, "batch_size": 4, "group_size": 2}}
 
 
 def test_a_dict_trains_from_a_thread_as_the_command_does(trained, shards, tmp_path):
@@ -55,10 +55,11 @@ def test_under_a_launcher_the_rank_that_fails_first_gives_the_reason(shards, tmp
     assert "rank1 ERROR Out of memory" in log.read_text() and "in greedy" in log.read_text()
 
 
+@pytest.mark.ray
 def test_on_ray_a_worker_that_runs_out_of_memory_is_not_restarted(shards, tmp_path):
-    config = {**SHORT, "train": {"batch_size": 32}, "parallel": {"workers": 2}}
+    config = {**SHORT, "train": {"batch_size": 8, "group_size": 2}, "parallel": {"workers": 2}}
     config["losses"] = {"greedy": {"function": "tests.greedy:greedy"}}
-    with ThreadPoolExecutor(1) as pool, pytest.raises(tiger_gan.TigerError, match="Out of memory, with 16 images"):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(tiger_gan.TigerError, match="Out of memory, with 4 images"):
         pool.submit(tiger_gan.train, config, shards, tmp_path / "run").result()
-    assert "Add --train.micro_batch 8" in json.loads((tmp_path / "run/run.json").read_text())["reason"]
+    assert "Add --train.micro_batch 2" in json.loads((tmp_path / "run/run.json").read_text())["reason"]
     assert sorted(log.name.split("-")[2] for log in (tmp_path / "run/logs").iterdir()) == ["driver", "rank0", "rank1"]

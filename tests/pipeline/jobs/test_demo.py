@@ -45,7 +45,8 @@ def test_the_demo_runs_from_an_installed_wheel_and_keeps_to_loopback_and_out_of_
     }
     # In a network namespace of its own, so that a call that should not be made reaches nothing.
     alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    trace = [*alone, "strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", tmp_path / "trace"]
+    # strace stops a thread at every call until its first traced one, and each thread begins with `set_robust_list`.
+    trace = [*alone, "strace", "-f", "--seccomp-bpf", "-e", "trace=connect,set_robust_list", "-o", tmp_path / "trace"]
     job = ["demo", "--train.steps=4", "--eval.samples=8", "--model.width=4", "--eval.dino.size=32"]
     job += [f"--{key}.name=deep-toy-{kind}.random" for key, kind in TOYS.items()]
     job += ["--towers.resnet.name=resnet10t.random", "--train.calibration=16", "--tracking.prompts=[a]"]

@@ -41,6 +41,7 @@ def test_a_large_job_refuses_a_cpu(shards, tmp_path, monkeypatch, launched):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.ray
 def test_a_large_job_or_sweep_refuses_a_ray_without_gpus_before_sharding(images, tmp_path):
     sources, table = ("--source", images, "--eval_source", images), "base: tiny\nrows: {a: {}}"
     assert "no node of the Ray cluster has one" in refusal("pretrain", *LARGE, *sources, "--run", tmp_path / "run")

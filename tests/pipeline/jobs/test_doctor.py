@@ -155,6 +155,7 @@ def test_under_a_launcher_all_ranks_end_alike(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.ray
 def test_on_ray_each_node_is_checked_and_the_all_reduce_is_timed(images, tmp_path, line):
     sources = ("--source", images, "--eval_source", images)
     tiger("doctor", *SHORT, *sources, "--run", tmp_path / "run", "--parallel.workers", 2)

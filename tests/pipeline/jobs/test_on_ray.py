@@ -1,5 +1,6 @@
 import pickle
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -47,6 +48,7 @@ def with_gpus(on_ray, monkeypatch):
         ([8, 8], ["--parallel.workers=32", "--parallel.min_workers=4"], 16, 0),
     ],
 )
+@pytest.mark.ray
 def test_the_largest_allowed_size_that_fits_is_taken(on_ray, with_gpus, gpus, flags, workers, idle):
     with_gpus(gpus)
     assert on_ray.place(load_config("cc12m", flags)) == on_ray.Placement(workers, gpu=True, cpus=1, idle=idle)
@@ -61,12 +63,14 @@ def test_the_largest_allowed_size_that_fits_is_taken(on_ray, with_gpus, gpus, fl
         ([8, 8], ["--eval.gpus=1", "--parallel.workers=16", "--parallel.min_workers=8"], "7 would be idle"),
     ],
 )
+@pytest.mark.ray
 def test_a_size_that_does_not_fit_or_that_scoring_would_cut_is_refused(on_ray, with_gpus, gpus, flags, message):
     with_gpus(gpus)
     with pytest.raises(TigerError, match=message):
         on_ray.place(load_config("cc12m", flags))
 
 
+@pytest.mark.ray
 def test_a_job_that_loses_a_gpu_goes_on_and_notes_the_idle_ones(on_ray, with_gpus, monkeypatch, tmp_path):
     run, sizes = Run(str(tmp_path)), []
 
@@ -83,12 +87,14 @@ def test_a_job_that_loses_a_gpu_goes_on_and_notes_the_idle_ones(on_ray, with_gpu
     assert note.startswith("7 of the cluster's GPUs are idle, while 8 train.")
 
 
+@pytest.mark.ray
 def test_the_cpu_is_taken_when_asked_for_though_there_are_gpus(on_ray, with_gpus):
     with_gpus([8, 8])
     config = load_config("tiny", ["--train.device=cpu", "--parallel.workers=2"])
     assert on_ray.place(config) == on_ray.Placement(2, gpu=False, cpus=64)
 
 
+@pytest.mark.ray
 def test_ray_trains_folder_needs_no_right_beyond_the_runs_prefix(on_ray, bucket, s3_rule):
     prefix = bucket.rpartition("/")[2]
     s3_rule(lambda request: prefix not in request.path and (403, "AccessDenied", {}))
@@ -99,7 +105,7 @@ def test_ray_trains_folder_needs_no_right_beyond_the_runs_prefix(on_ray, bucket,
 
 
 @pytest.mark.long
-def test_a_job_is_rescued_grows_outlives_a_worker_and_a_node_and_saves_on_term(shards, tmp_path, monkeypatch):
+def test_a_job_is_rescued_outlives_a_worker_grows_outlives_a_node_and_saves_on_term(shards, tmp_path, monkeypatch):
     folder, log = tmp_path / "run", tmp_path / "log"
     monkeypatch.setenv("TROUBLED_RUN", str(folder))
     run, command = Run(str(folder)), ["train", *SHORT, "--data", shards, "--train.steps", 9999]
@@ -121,10 +127,10 @@ def test_a_job_is_rescued_grows_outlives_a_worker_and_a_node_and_saves_on_term(s
         job = fork_tiger(*command, folder, *elastic, log=log, **joined)
         stack.callback(job.kill)
         trains(1)
-        node = stack.enter_context(ray_node(tmp_path, environment, address))
-        trains(2)
-        (worker,) = [p for p in psutil.Process(node.pid).children(True) if "RayTrainWorker" in " ".join(p.cmdline())]
+        (worker,) = [p for p in psutil.Process().children(True) if p.name().startswith("ray::RayTrain")]
         worker.kill()
+        trains(2)
+        node = stack.enter_context(ray_node(tmp_path, environment, address))
         trains(3)
         kill_tree(node)
         wait_until(lambda: sizes()[-1] == 1 or not job.is_alive(), 600, 0.2)
@@ -134,8 +140,9 @@ def test_a_job_is_rescued_grows_outlives_a_worker_and_a_node_and_saves_on_term(s
         stack.enter_context(ray_node(tmp_path, environment, address))
         tars = put(tmp_path / "tars", {f"{n}.tar": sample_tar(range(9 * n, 9 * n + 9)) for n in range(6)})
         assert exit_codes([fork_tiger("shard", tars, tmp_path / "on two nodes", "--size", 64, **joined)]) == [0]
+    monkeypatch.setattr(cluster, "TaskPool", partial(cluster.TaskPool, small=True))
     assert contents(tmp_path / "on two nodes") == contents(shard(tars, tmp_path / "on one"))
-    assert (sizes()[:3], sizes()[-1]) == ([1, 2, 2], 1)
+    assert (sizes()[:3], sizes()[-1]) == ([1, 1, 2], 1)
     assert "The run goes back to step 0" in log.read_text()
     assert [(change.step, change.key) for change in run.latest().config.changes] == [(0, "train.reseed")]
     client = MlflowClient(f"sqlite:///{folder}/mlflow/mlflow.db")

@@ -18,12 +18,14 @@ def test_missing_weights_are_found_before_sharding(trained, images, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.ray
 def test_a_ray_nodes_missing_weights_are_found_before_sharding(images, tmp_path):
     flags = ("--source", images, "--eval_source", images, "--run", tmp_path / "run", *missing(tmp_path))
     assert re.match(r"tiger: On \S+: .*none.pth", refusal("pretrain", *SHORT, *flags))
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.ray
 def test_a_later_rows_missing_scoring_weights_stop_a_sweep_before_sharding(images, tmp_path):
     table = f"base: tiny\nrows: {{a: {{}}, b: {{eval: {{metrics: [fid], inception: {tmp_path}/none.pt}}}}}}"
     flags = ("--source", images, "--eval_source", images, "--out", tmp_path / "out")

@@ -16,6 +16,7 @@ rows:
 """
 
 
+@pytest.mark.ray
 def test_a_table_runs_as_nested_runs_goes_on_past_a_failure_and_resumes(images, tmp_path, capsys, monkeypatch):
     table, out = put(tmp_path, {"t.yaml": TABLE}) / "t.yaml", tmp_path / "out"
     # Ray's own part is tested elsewhere, and takes half a minute for each row.
@@ -58,6 +59,7 @@ def local_pool():
     return type("Local", (Pool,), {"actors": ()})
 
 
+@pytest.mark.ray
 def test_the_search_adds_the_best_tower_of_each_round_until_none_helps(shards, images, tmp_path, capsys, monkeypatch):
     fids = {"clip": 9, "dino": 8, "net": 20, "dino+clip": 7, "dino+net": 6, "dino+net+clip": 6.5}
     weights = {}
@@ -103,6 +105,7 @@ def test_any_rows_mistake_comes_before_the_first_row_runs(images, tmp_path, tabl
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.ray
 def test_other_captions_for_finished_shards_are_refused(shards, images, tmp_path):
     files = put(tmp_path, {"t": "base: tiny\nrows: {a: {}}", "captions.csv": "key,caption\n0,a bird"})
     flags = ("--source", shards, "--captions", files / "captions.csv", "--eval_source", images)

@@ -22,14 +22,14 @@ def test_a_failure_leaves_its_remedy_in_the_run_and_mlflow_until_it_is_mended(sh
         return real(self, micro_batches, skipped)
 
     monkeypatch.setattr(Gan, "update", update)
-    command, remedy = ("train", *SHORT, "--train.steps", 1, "--data", shards, "--run", tmp_path), "micro_batch 8"
+    command, remedy = ("train", *SHORT, "--train.steps", 1, "--data", shards, "--run", tmp_path), "micro_batch 2"
     assert remedy in refusal(*command)
     assert "Traceback" not in capsys.readouterr().err
     assert remedy in json.loads((tmp_path / "run.json").read_text())["reason"]
     assert remedy in only_run(tmp_path)[1].data.tags["mlflow.note.content"]
     (log,) = (tmp_path / "logs").iterdir()
     assert re.search(r"(?s)\d\dT\d\d:\d\d:\d\dZ rank0 ERROR Out of memory.*in update", log.read_text())
-    tiger(*command, "--train.micro_batch", 8)
+    tiger(*command, "--train.micro_batch", 2)
     assert "reason" not in json.loads((tmp_path / "run.json").read_text())
     assert only_run(tmp_path)[1].data.tags["tiger.reason"] == ""
 

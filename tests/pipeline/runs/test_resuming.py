@@ -36,7 +36,9 @@ def test_resuming_changes_only_what_the_command_names(run, source):
 
 
 def test_a_file_counts_for_what_was_edited_in_it_and_another_runs_recipe_is_refused(run, tmp_path):
-    text = "base: tiny\ntrain: {steps: 8}\ncheckpoint: {every: 4}"
+    text = (
+        "base: tiny\nmodel: {deep_fusions: 1}\ntrain: {steps: 8, batch_size: 4, group_size: 2}\ncheckpoint: {every: 4}"
+    )
     file = put(tmp_path, {"mine.yaml": text}) / "mine.yaml"
     assert resumed(run, file, "--checkpoint.every=2").train.steps == 8
     file.write_text(text.replace("steps: 8", "steps: 9, lr_d: 0.1"))
@@ -64,13 +66,13 @@ def test_a_run_of_the_first_release_keeps_its_settings_and_its_history(tmp_path)
 
 
 def test_a_steered_run_is_repeated_bit_for_bit_from_its_record(run, trained, shards, tmp_path):
-    tiger("train", "--run", run, "--train.steps", 7, "--train.lr_g", 1e-3, "--train.batch_size", 8)
-    tiger("train", "--run", run, "--train.steps", 9, "--train.batch_size", 24, "--towers.dino.weight", 0.5)
+    tiger("train", "--run", run, "--train.steps", 7, "--train.lr_g", 1e-3, "--train.batch_size", 2)
+    tiger("train", "--run", run, "--train.steps", 9, "--train.batch_size", 6, "--towers.dino.weight", 0.5)
     tiger("train", "--config", run / "config.yaml", "--data", shards, "--run", again := tmp_path / "again")
     assert checksums(again) == checksums(run)
     assert checksums(again / "checkpoints/00000006") == checksums(trained)
     client, tracked = only_run(run)
-    assert history(client, tracked, "settings/batch_size")[5:] == [(6, 16), (7, 8), (8, 24), (9, 24)]
+    assert history(client, tracked, "settings/batch_size")[5:] == [(6, 4), (7, 2), (8, 6), (9, 6)]
     assert history(client, tracked, "settings/lr_generator")[5:7] == [(6, 1e-4), (7, 1e-3)]
     assert "After step 7, towers.dino.weight changed from 0.001 to 0.5" in tracked.data.tags["mlflow.note.content"]
     assert only_run(again)[1].data.params["train.lr_g"] == "0.0001"

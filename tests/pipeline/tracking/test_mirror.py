@@ -26,7 +26,7 @@ from tiger_gan.pipeline.tracking.mirror import Mirror
 def test_the_embedded_store_has_config_losses_speed_and_grids(trained):
     client, run = only_run(trained)
     assert run.info.status == "FINISHED"
-    assert (run.data.params["train.batch_size"], run.data.params["towers.dino.weight"]) == ("16", "0.001")
+    assert (run.data.params["train.batch_size"], run.data.params["towers.dino.weight"]) == ("4", "0.001")
     for key in ("loss/d", "loss/g", "clip/penalty", "dino/mismatched", "speed/pictures_per_second"):
         assert history(client, run, key) == [(record["step"], record[key]) for record in logged(trained)]
     grids = [a.path for a in client.list_artifacts(run.info.run_id, "images") if a.path.endswith(".png")]

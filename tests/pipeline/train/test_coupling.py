@@ -23,6 +23,7 @@ from tiger_gan.pipeline.train.step_check import StepCheck
 COUPLED = ("--model.blocks=light", "--heads.per_token=true", "--train.coupling=0.9", "--train.orthogonal_step=0.5")
 COUPLED += ("--train.calibration=32", "--train.code_dim=8", "--train.lr_g=1e-3", "--train.batch_size=8")
 COUPLED += ("--train.group_size=4", "--train.warmup_steps=3")
+LIGHT = ("--config", "tiny", "--train.steps=6", "--checkpoint.every=3", *COUPLED)
 
 
 def take_steps(ranks, flags, shards):
@@ -69,13 +70,13 @@ def test_an_orthogonal_step_keeps_the_directions_and_levels_their_sizes(shape):
 @pytest.fixture(scope="module")
 def coupled(shards, tmp_path_factory):
     run = tmp_path_factory.mktemp("coupled") / "run"
-    tiger("train", *SHORT, *COUPLED, "--data", shards, "--run", run)
+    tiger("train", *LIGHT, "--data", shards, "--run", run)
     return run
 
 
 def test_a_run_is_calibrated_once_and_resumes_bit_for_bit(coupled, shards, tmp_path):
     for steps in (3, 6):
-        tiger("train", *SHORT, *COUPLED, "--data", shards, "--run", tmp_path, "--train.steps", steps)
+        tiger("train", *LIGHT, "--data", shards, "--run", tmp_path, "--train.steps", steps)
     assert checksums(tmp_path) == checksums(coupled)
     state = find_checkpoint(coupled).state()
     assert state["ema"]["sentence_mean"].any() and state["heads"]["statistics.to_code"].any()

@@ -10,7 +10,7 @@ import torch
 
 from tests.checks import checksums
 from tests.forking import exit_codes, fork_launched, fork_tiger, on_ranks
-from tests.making import ROOT, SHORT, logged, put, refusal, run_process, tiger, wait_until
+from tests.making import LEAST, ROOT, SHORT, logged, put, refusal, run_process, tiger, wait_until
 from tests.servers import free_ports, mlflow_server, need_root
 from tests.tracked import history, only_run
 from tiger_gan import TigerError
@@ -20,7 +20,7 @@ from tiger_gan.pipeline.data.shards import Shards
 from tiger_gan.pipeline.runs.run import LogFollower, Run, find_checkpoint
 from tiger_gan.pipeline.train import gan, loop
 
-LONG = ("--config", "tiny", "--train.steps", 100_000, "--checkpoint.every", 100_000)
+LONG = (*LEAST, "--train.steps", 100_000, "--checkpoint.every", 100_000)
 
 
 def steps_logged(run):
@@ -147,7 +147,7 @@ def test_kills_and_outages_leave_the_unbroken_runs_weights_and_curves(s3_server,
     for name in storage.sizes(str(shards)):
         storage.write(f"{bucket}/shards/{name}", (shards / name).read_bytes())
     (port,), run, rng = free_ports(1), Run(f"{bucket}/run"), random.Random(0)
-    settings = ("train", "--config", "tiny", "--checkpoint.every", 2, "--train.crop", 0.85, "--train.batch_size", 8)
+    settings = ("train", *LEAST, "--checkpoint.every", 2, "--train.crop", 0.85)
     command = (*settings, "--data", f"{bucket}/shards", "--run", run.root, "--tracking.uri", f"http://127.0.0.1:{port}")
     endless, log, torn = (*command, "--train.steps", 9999), tmp_path / "log", 0
 
