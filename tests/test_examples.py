@@ -75,7 +75,9 @@ def test_a_generator_with_batchnorm_and_dropout_resumes_bit_for_bit_and_loads_on
 
 def resumed_and_unbroken(ranks, flags):
     """Three steps, of which the first is not finite."""
-    config = load_config("tiny", ["--train.batch_size=4", "--train.group_size=2", REGULARISED, *DRIFT, *flags])
+    config = load_config(
+        "tiny", ["--model.deep_fusions=1", "--train.batch_size=4", "--train.group_size=2", REGULARISED, *DRIFT, *flags]
+    )
     frozen, batches = load_frozen(config), [random_batch(config, step) for step in range(3)]
     batches[0].noise[:] = torch.nan
     batches = [type(batch)(*(tensor.chunk(ranks.size)[ranks.rank] for tensor in batch)) for batch in batches]

@@ -103,7 +103,7 @@ def test_hybrid_sharding_over_two_nodes_equals_one_process(tmp_path):
 
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])  # `ddp` has no hooks in a pass
 def test_compiled_networks_work_under_the_backend(backend, tmp_path):
-    shallow = ("--model.global_fusion=[]", "--towers.dino=null")  # tracing is slow
+    shallow = ("--model.global_fusion=[]", "--towers.dino=null", "--towers.clip.layers=[1,2]")  # tracing is slow
     dtype, tolerance = precision(backend)
     found = on_ranks(tmp_path, 2, take_steps, (*BACKENDS[backend], *shallow, "--train.compile=true"), dtype, 2)[0]
     expected = alone(dtype, shallow, steps=2)

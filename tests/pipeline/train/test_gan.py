@@ -72,8 +72,8 @@ def first_gradients(*flags, device=CPU):
 
 
 def test_compiled_bf16_follows_fp32(quick_compile):
-    shallow = "--model.deep_fusions=1"  # tracing is slow
-    fast, exact = first_gradients(shallow, "--train.precision=bf16", "--train.compile=true"), first_gradients(shallow)
+    shallow = "--model.deep_fusions=1", "--towers.dino.layers=[1]"  # tracing is slow
+    fast, exact = first_gradients(*shallow, "--train.precision=bf16", "--train.compile=true"), first_gradients(*shallow)
     assert all(value.dtype == torch.float32 for value in fast.values())
     assert_all_near(*({k: v for k, v in side.items() if v.numel() > 8} for side in (fast, exact)), 0.35)
 

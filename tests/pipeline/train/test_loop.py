@@ -5,7 +5,7 @@ import pytest
 
 from tests.checks import checksums
 from tests.forking import exit_codes, fork_tiger
-from tests.making import SHORT, logged, put, refusal, tiger, wait_until
+from tests.making import LEAST, SHORT, logged, put, refusal, tiger, wait_until
 from tiger_gan.pipeline.runs.run import find_checkpoint
 
 
@@ -14,14 +14,14 @@ def losses(run):
 
 
 def test_a_killed_run_that_accumulates_ends_bit_for_bit_as_an_unbroken_one(shards, tmp_path):
-    command = ["train", "--config", "tiny", "--train.steps", 12, "--checkpoint.every", 4, "--train.crop", 0.85]
-    command += ["--train.micro_batch", 8, "--data", shards, "--run"]
+    command = ["train", *LEAST, "--train.steps", 16, "--checkpoint.every", 4, "--train.crop", 0.85]
+    command += ["--train.micro_batch", 2, "--data", shards, "--run"]
     broken, metrics = tmp_path / "broken", tmp_path / "broken/metrics.jsonl"
     process = fork_tiger(*command, broken)
     wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 5)
     process.kill()
     process.join()
-    assert 0 < find_checkpoint(broken).step < 12
+    assert 0 < find_checkpoint(broken).step < 16
     assert exit_codes([fork_tiger(*command, run) for run in (broken, tmp_path / "whole")]) == [0, 0]
     assert checksums(broken) == checksums(tmp_path / "whole")
     assert losses(broken) == losses(tmp_path / "whole")

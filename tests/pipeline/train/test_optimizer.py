@@ -11,7 +11,7 @@ from tiger_gan.pipeline.train.gan import Gan
 from tiger_gan.pipeline.train.schedule import rate_factor
 from tiger_gan.pipeline.train.step_check import StepCheck
 
-SMALL = ["--train.batch_size=4", "--train.group_size=2"]
+SMALL = ["--model.deep_fusions=1", "--train.batch_size=4", "--train.group_size=2"]
 TUNED = ["--train.beta1=0.5", "--train.beta2=0.99", "--train.max_grad_norm_g=1e-3", "--train.max_grad_norm_d=1e9"]
 TUNED += ["--train.warmup_steps=4", "--train.lr_g=0.01"]
 BACKENDS = [[], ["--parallel.backend=fsdp"]]
