@@ -41,6 +41,7 @@ def pytest_collection_modifyitems(config, items):
         start = -(-total * share // shares)
         items[start:start] = long[share::shares] + (on_ray if share == shares - 1 else [])
     gc.freeze()  # what has been imported need not be searched at each collection
+    gc.set_threshold(50_000)  # this process lives long, and its garbage holds networks
 
 
 @pytest.hookimpl(trylast=True)

@@ -6,5 +6,5 @@ Collecting garbage would take a quarter of the time in which such a process impo
 import atexit
 import gc
 
-gc.set_threshold(50_000)
+gc.set_threshold(2_000_000)
 atexit.register(gc.freeze)
