@@ -36,7 +36,8 @@ def pytest_collection_modifyitems(config, items):
     """
     shares = getattr(config, "workerinput", {}).get("workercount", 1)
     long, on_ray = ([item for item in items if item.get_closest_marker(name)] for name in ("long", "ray"))
-    items[:], total = [item for item in items if item not in long + on_ray], len(items)
+    moved = {*long, *on_ray}
+    items[:], total = [item for item in items if item not in moved], len(items)
     for share in range(shares):
         start = -(-total * share // shares)
         items[start:start] = long[share::shares] + (on_ray if share == shares - 1 else [])

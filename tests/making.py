@@ -26,7 +26,8 @@ from tiger_gan.pipeline.networks.fastpath import randomised
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 # For tests of what surrounds a step: it takes less than half of `tiny`'s, and has two groups as well.
-LEAST = ("--config", "tiny", "--model.deep_fusions=1", "--train.batch_size=4", "--train.group_size=2")
+SMALLER = ("--model.deep_fusions=1", "--train.batch_size=4", "--train.group_size=2")
+LEAST = ("--config", "tiny", *SMALLER)
 SHORT = (*LEAST, "--train.steps", "6", "--checkpoint.every", "3")
 PLUGIN = "--losses.smooth.function=tests.examples.loss:total_variation"
 DFGAN = ("--model.global_fusion=[]", "--model.tanh=true", "--towers.clip.weight=0", "--towers.dino=null")

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from tests.checks import assert_all_near, checksums
 from tests.forking import on_ranks
-from tests.making import PLUGIN, ROOT, SHORT, logged, random_batch, refusal, tiger
+from tests.making import PLUGIN, ROOT, SHORT, SMALLER, logged, random_batch, refusal, tiger
 from tiger_gan import Tiger, TigerError
 from tiger_gan.pipeline import plugins
 from tiger_gan.pipeline.config.recipes import load_config
@@ -75,9 +75,7 @@ def test_a_generator_with_batchnorm_and_dropout_resumes_bit_for_bit_and_loads_on
 
 def resumed_and_unbroken(ranks, flags):
     """Three steps, of which the first is not finite."""
-    config = load_config(
-        "tiny", ["--model.deep_fusions=1", "--train.batch_size=4", "--train.group_size=2", REGULARISED, *DRIFT, *flags]
-    )
+    config = load_config("tiny", [*SMALLER, REGULARISED, *DRIFT, *flags])
     frozen, batches = load_frozen(config), [random_batch(config, step) for step in range(3)]
     batches[0].noise[:] = torch.nan
     batches = [type(batch)(*(tensor.chunk(ranks.size)[ranks.rank] for tensor in batch)) for batch in batches]

@@ -151,7 +151,8 @@ def _try(loop: Callable[[Ranks], None], config: Config, run: Run, placement: Pla
             try:
                 loop(ranks)
             except Exception:
-                time.sleep(2 * FLUSH_SECONDS * (ranks.size > 1))  # Ray then kills the others, with their unwritten logs
+                if ranks.size > 1:  # Ray kills the others once this one has failed, so let them write their logs
+                    time.sleep(2 * FLUSH_SECONDS)
                 raise
 
     def pass_on_a_stop() -> None:

@@ -3,7 +3,7 @@ import torch
 
 from tests.checks import assert_near
 from tests.forking import on_ranks
-from tests.making import random_batch, random_state
+from tests.making import SMALLER, random_batch, random_state
 from tiger_gan.pipeline.config.recipes import load_config
 from tiger_gan.pipeline.distributed.ranks import Ranks
 from tiger_gan.pipeline.networks.pretrained import load_frozen
@@ -11,7 +11,6 @@ from tiger_gan.pipeline.train.gan import Gan
 from tiger_gan.pipeline.train.schedule import rate_factor
 from tiger_gan.pipeline.train.step_check import StepCheck
 
-SMALL = ["--model.deep_fusions=1", "--train.batch_size=4", "--train.group_size=2"]
 TUNED = ["--train.beta1=0.5", "--train.beta2=0.99", "--train.max_grad_norm_g=1e-3", "--train.max_grad_norm_d=1e9"]
 TUNED += ["--train.warmup_steps=4", "--train.lr_g=0.01"]
 BACKENDS = [[], ["--parallel.backend=fsdp"]]
@@ -27,11 +26,11 @@ def test_the_rate_warms_up_and_decays_whatever_the_runs_length(decay, quarter):
 
 
 def one_step_on_each_backend(ranks):
-    results, frozen = [], load_frozen(config := load_config("tiny", SMALL))
+    results, frozen = [], load_frozen(config := load_config("tiny", SMALLER))
     before, batch = random_state(config, frozen), random_batch(config, 0)
     batch = type(batch)(*(tensor.chunk(ranks.size)[ranks.rank] for tensor in batch))
     for flags in BACKENDS:
-        gan = Gan(load_config("tiny", [*SMALL, *TUNED, *flags]), frozen, ranks, before)
+        gan = Gan(load_config("tiny", [*SMALLER, *TUNED, *flags]), frozen, ranks, before)
         results.append(({key: float(value) for key, value in gan.step(batch, 1).items()}, gan.state()))
     return before, results
 
@@ -54,6 +53,8 @@ def test_every_backend_takes_the_betas_the_clipping_and_the_schedule(tmp_path):
 def test_the_step_check_sees_the_plain_gradient():
     found = []
     for flags in ([], TUNED):
-        check = StepCheck(config := load_config("tiny", SMALL + flags), load_frozen(config), Ranks(torch.device("cpu")))
+        check = StepCheck(
+            config := load_config("tiny", [*SMALLER, *flags]), load_frozen(config), Ranks(torch.device("cpu"))
+        )
         found.append(check._plain(random_state(config, check.frozen), "fp32"))
     torch.testing.assert_close(*found, rtol=0, atol=0)
